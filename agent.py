@@ -1,0 +1,85 @@
+"""Putting an agent together from the flags: tokenizer, prompts and weights, then what training adds."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+import transformers
+
+import chat
+import distributed
+import envs
+import hardware
+import lora
+import model
+import prompts
+from errors import if_out_of_memory, require
+from loss import Reference
+
+if TYPE_CHECKING:
+    from train import Args
+
+
+class Agent(NamedTuple):
+    model: model.Transformer
+    prompter: prompts.Prompter
+
+
+def load(source: str, game: envs.Game, args: Args, training: bool = False) -> Agent:
+    """Everything that can be refused is checked before any weights are fetched."""
+    transformers.logging.set_verbosity_error()
+    device, dtype = hardware.pick(args.device, args.dtype, small=args.model == "tiny")
+    if source == "tiny":
+        text = chat.tiny(envs.sample_texts(game) + prompts.WORDS, args.style == "think")
+        net = model.tiny(text.vocab, min(text.eos), args.seed, device, dtype)
+        prompter = prompts.Prompter(text, game.RULES, args, net.config.max_position_embeddings)
+    else:
+        folder, config = model.read_config(source)
+        text = chat.load(folder, args.style == "think")
+        require(text.vocab <= config.vocab_size, f"the tokenizer of --model {source} has more tokens than its weights")
+        prompter = prompts.Prompter(text, game.RULES, args, config.max_position_embeddings)
+        if training:
+            check_fit(model.Transformer(config, text.vocab, device, dtype), args)
+        net = model.load(source, config, text.vocab, device, dtype)
+    return Agent(net if training else net.to(device), prompter)
+
+
+def memory_needed(net: model.Transformer, args: Args, processes: int) -> dict[str, int]:
+    """A floor on one process's bytes during an update, by the flags that would lower each part."""
+    c, size = net.config, net.dtype.itemsize
+    total, layers = (sum(p.numel() for p in part.parameters()) for part in (net, net.layers))
+    held = total - layers + layers // (processes if args.shard else 1)
+    # fp32 weights, gradients and two moments; or a frozen base. The KL needs a copy of the former.
+    weights = held * size if args.lora else held * 16 + (total * size if args.kl else 0)
+    per_layer = (8 * c.hidden_size + 4 * c.intermediate_size) * size
+    per_token = per_layer + c.num_hidden_layers * (c.hidden_size * size if args.recompute else per_layer)
+    return {
+        "add --lora 16, use --shard under torchrun, or pick a smaller --model": weights,
+        "lower --token-budget or add --recompute": min(args.token_budget, args.prompt_tokens) * per_token,
+    }
+
+
+def check_fit(net: model.Transformer, args: Args) -> None:
+    """On a CPU, running out of memory kills the process without a word, so say it first."""
+    parts, have = memory_needed(net, args, distributed.WORLD), hardware.memory(net.device)
+    need, advice = sum(parts.values()), max(parts, key=lambda advice: parts[advice])
+    if have:
+        require(need < have, f"training needs over {need / 1e9:.0f} GB and {net.device} has {have / 1e9:.0f}: {advice}")
+
+
+def make_trainable(net: model.Transformer, args: Args) -> Reference | None:
+    """Add adapters and sharding, and move to the device. Returns the KL's reference if there is one."""
+    with if_out_of_memory("add --lora 16, use --shard under torchrun, or pick a smaller --model"):
+        net.recompute = args.recompute
+        if args.lora:
+            lora.attach(net, args.lora, args.seed)
+        else:
+            net.float()
+        if args.shard:
+            distributed.shard(net)
+        net.to(net.device)
+        if not args.kl:
+            return None
+        return partial(lora.base, net) if args.lora else partial(nullcontext, net.snapshot())

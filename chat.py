@@ -1,0 +1,90 @@
+"""Text to tokens and back: the chat template, stop tokens, and the tiny model's tokenizer."""
+
+import json
+from collections.abc import Iterable
+from datetime import date
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from errors import UserError, require
+from prefix import Ids
+
+TEMPLATE_DATE = date(2024, 7, 26)  # shown by templates that ask for today's, so that prompts never change
+TINY_TEMPLATE = "{% for message in messages %}{{ message['content'] }}\n{% endfor %}"
+
+
+class Chat:
+    """A prompt is `before`, a user's message and `after`. Only the template may hold special tokens."""
+
+    def __init__(self, tokenizer: Any, eos: Iterable[int] = (), think: bool = False) -> None:
+        self.tokenizer, self.vocab = tokenizer, len(tokenizer)
+        self.eos = frozenset({*eos, tokenizer.eos_token_id} - {None})
+        require(self.eos, "the model has no end-of-sequence token: set eos_token_id in its config.json")
+        self.special = self.eos | {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self.plain = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        self.plain.encode_special_tokens = True  # that is, encode their spelling as ordinary text
+        self.plain.no_padding()
+        self.plain.no_truncation()
+        self.encode = lru_cache(8192)(self.encode_text)
+        self.think, mark = think, "@MESSAGE@"
+        before, after = self.render(mark).split(mark)
+        self.before: Ids = tuple(tokenizer.encode(before, add_special_tokens=False))
+        self.after: Ids = tuple(tokenizer.encode(after, add_special_tokens=False))
+        self.opens_thinking = after.rstrip().endswith("<think>")
+
+    def render(self, message: str) -> str:
+        """One user's message in the model's template, or bare for a base model that has none."""
+        if not self.tokenizer.chat_template:
+            return f"{self.tokenizer.bos_token or ''}{message}\n"
+        return self.tokenizer.apply_chat_template(
+            [{"role": "user", "content": message}],
+            tokenize=False,
+            add_generation_prompt=True,
+            enable_thinking=self.think,
+            strftime_now=TEMPLATE_DATE.strftime,
+        )
+
+    def encode_text(self, text: str) -> Ids:
+        return tuple(self.plain.encode(text, add_special_tokens=False).ids)
+
+    def decode(self, ids: Ids) -> str:
+        return self.plain.decode(ids, skip_special_tokens=False)
+
+    @cached_property
+    def line_ends(self) -> frozenset[int]:
+        """The tokens that end a one-line reply."""
+        texts = self.plain.decode_batch([[i] for i in range(self.vocab)])
+        return self.special | {i for i, text in enumerate(texts) if "\n" in text}
+
+    def save(self, folder: Path) -> None:
+        self.tokenizer.save_pretrained(folder)
+        (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": sorted(self.eos)}))
+
+
+def load(folder: Path, think: bool) -> Chat:
+    """A model folder's tokenizer. Of its generation settings, only the end tokens are read."""
+    try:
+        eos = []
+        for file in (folder / "config.json", folder / "generation_config.json"):
+            ids = json.loads(file.read_bytes()).get("eos_token_id") if file.exists() else None
+            eos += ids if isinstance(ids, list) else [ids]
+        require(any(folder.glob("tokenizer*")), "its files are missing")
+        return Chat(AutoTokenizer.from_pretrained(folder), eos, think)
+    except Exception as error:  # tokenizers raises plain Exceptions
+        raise UserError(f"cannot use the tokenizer in {folder}: {error}") from error
+
+
+def tiny(texts: list[str], think: bool) -> Chat:
+    """A byte-level tokenizer in which each word of `texts` is one token."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=2048, initial_alphabet=alphabet, special_tokens=["<|end|>"], show_progress=False)
+    tokenizer.train_from_iterator(texts, trainer)
+    wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|end|>", chat_template=TINY_TEMPLATE)
+    return Chat(wrapped, think=think)

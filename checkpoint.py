@@ -1,0 +1,126 @@
+"""Saving and restoring training. A step's randomness comes from its number, so none is stored."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import shlex
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from safetensors import SafetensorError
+
+import distributed
+import lora
+import model
+import runs
+from errors import UserError, require
+
+if TYPE_CHECKING:
+    from advantage import Stats
+    from agent import Agent
+    from train import Args
+
+
+@contextmanager
+def opened(args: Args) -> Iterator[Path]:
+    """The run folder, new or resumed, with the first process as its only writer."""
+    first = distributed.RANK == 0
+    distributed.gather([None])  # all have seen that --out is unused, before it is used
+    [run] = distributed.gather([args.resume or runs.create(args.out, args.env)] if first else [])
+    with runs.locked(run) if first else nullcontext():
+        try:
+            yield run
+        except KeyboardInterrupt:
+            script = sys.argv[0] if " " in Path(sys.argv[0]).name else f"python {shlex.quote(sys.argv[0])}"
+            launcher = script if distributed.WORLD == 1 else "the same torchrun command, with only"
+            if first:
+                print(f"Stopped. To continue from the last checkpoint: {launcher} --resume {shlex.quote(str(run))}")
+            raise
+
+
+@contextmanager
+def ctrl_c() -> Iterator[threading.Event]:
+    """Hold back the first Ctrl-C or SIGTERM, so that the step can end and be saved. A second one stops at once."""
+    pressed = threading.Event()
+
+    def handle(*_: object) -> None:
+        if pressed.is_set() and distributed.WORLD == 1:  # torchrun itself repeats a signal
+            raise KeyboardInterrupt
+        pressed.set()
+        os.write(2, b"\nSaving at the end of this step. Press Ctrl-C again to stop without saving.\n")
+
+    before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield pressed
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def save(run: Path, agent: Agent, optimizer: torch.optim.Optimizer, step: int, stats: Stats, args: Args) -> None:
+    """Every process calls this, to gather the shards. The first one writes."""
+    net, first = agent.model, distributed.RANK == 0
+
+    def kept(tensor: torch.Tensor) -> torch.Tensor | None:
+        tensor = model.whole(tensor)
+        return tensor.cpu() if first else None
+
+    trained = {name: p for name, p in net.named_parameters() if p.requires_grad}
+    weights = {name: kept(p) for name, p in trained.items()}
+    moments = {name: {key: kept(x) for key, x in optimizer.state.get(p, {}).items()} for name, p in trained.items()}
+    exported = {name: tensor for name, tensor in model.tensors(net) if first}
+    adapter = dict(lora.tensors(net))
+    if not first:
+        return
+
+    def write_model(folder: Path) -> None:
+        model.save(net.config, exported, folder)
+        agent.prompter.chat.save(folder)
+
+    logs = {}
+    for name in runs.LOGS:
+        with (run / name).open("ab") as file:
+            os.fsync(file.fileno())
+            logs[name] = file.tell()
+    state = {"step": step, "stats": stats, "logs": logs, "weights": weights, "moments": moments}
+    try:
+        # The state goes last. If it says a step was saved, then so was that step's model.
+        runs.replace(run / "model", write_model)
+        if adapter:
+            runs.replace(run / "adapter", lambda folder: lora.save(adapter, args.lora, args.model, folder))
+        runs.replace(run / "state.pt", lambda file: torch.save(state, file))
+    except (OSError, RuntimeError, SafetensorError) as error:  # each writer reports a full disk its own way
+        raise UserError(f"could not save step {step} ({error}): free some disk space, then --resume {run}") from error
+
+
+def restore(run: Path, net: model.Transformer, optimizer: torch.optim.Optimizer, args: Args) -> tuple[int, Stats]:
+    """Load the last checkpoint, if there is one, and drop log lines that were written after it."""
+    path = run / "state.pt"
+    state: dict = {"step": 0, "stats": {}, "logs": dict.fromkeys(runs.LOGS, 0), "weights": {}}
+    if path.exists():
+        try:
+            state = torch.load(path, "cpu", weights_only=True, mmap=True)
+        except (OSError, RuntimeError, pickle.UnpicklingError) as error:
+            raise UserError(f"{path} is damaged: restore it, or start anew with --model {run / 'model'}") from error
+    elif (run / runs.LOGS[0]).exists() and (run / runs.LOGS[0]).stat().st_size:
+        raise UserError(f"{path} is missing: restore it, or start anew with --model {run / 'model'}")
+    require(state["step"] <= args.steps, f"{run} is at step {state['step']} already: give a larger --steps")
+    for name, value in state["weights"].items():
+        p = net.get_parameter(name)
+        p.detach().copy_(distributed.like(value, p))
+        for key, x in state["moments"][name].items():
+            optimizer.state[p][key] = distributed.like(x, p) if x.ndim else x.to(p.device, copy=True)
+    if distributed.RANK == 0:
+        runs.write_config(run, asdict(args))
+        for name, size in state["logs"].items():
+            with (run / name).open("ab") as file:
+                file.truncate(min(size, file.tell()))
+    return state["step"], state["stats"]

@@ -1,0 +1,51 @@
+"""Reading flags into a dataclass, with one-line errors."""
+
+import dataclasses
+import io
+import math
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
+from typing import Any
+
+import tyro
+
+from errors import UserError, require
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def given(kind: type, argv: list[str] | None = None) -> dict[str, Any]:
+    """The fields that the command line sets. The rest are left out, for presets and saved runs to fill."""
+    argv = sys.argv[1:] if argv is None else argv
+    with box_as_line():
+        values = dataclasses.asdict(tyro.cli(kind, args=argv))
+    typed = {word.partition("=")[0].replace("_", "-") for word in argv}
+    return {name: value for name, value in values.items() if {flag(name), flag(f"no_{name}")} & typed}
+
+
+@contextmanager
+def box_as_line() -> Iterator[None]:
+    """tyro draws its errors in a box, whose first paragraph names the cause."""
+    with redirect_stderr(io.StringIO()) as box:
+        try:
+            yield
+        except SystemExit as stop:
+            if not stop.code:
+                raise
+            lines = [line.strip("│| ") for line in re.sub(r"\x1b\[[0-9;]*m", "", box.getvalue()).strip().splitlines()]
+            cause = re.split(r"─{3,}|-{3,}", " ".join(lines[1:]))[0]
+            raise UserError(f"{cause.strip(' .')}; see --help") from None
+
+
+def check_range(values: object, names: str, low: float, high: float = math.inf, above: bool = False) -> None:
+    """Require each named field, unless it is None, to be finite and from `low` (or `above` it) to `high`."""
+    wanted = f"{'above' if above else 'at least'} {low:g}" + (f" and at most {high:g}" if high < math.inf else "")
+    for name in names.split():
+        value = getattr(values, name)
+        for x in value if isinstance(value, tuple) else [] if value is None else [value]:
+            fits = (low < x if above else low <= x) and x <= high and x < math.inf
+            require(fits, f"{flag(name)} must be {wanted}, not {x}")

@@ -1,0 +1,43 @@
+"""Failures that the user can fix, and how a script reports them: one line, no traceback."""
+
+import sys
+import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class UserError(Exception):
+    """Bad input. The message names the cause and the fix."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UserError(message)
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a terminal shows them and does not obey them."""
+    return "".join(ascii(c)[1:-1] if unicodedata.category(c) == "Cc" else c for c in text)
+
+
+@contextmanager
+def one_line() -> Iterator[None]:
+    """Run a script's body. A bug still gets its traceback."""
+    try:
+        yield
+    except (UserError, OSError) as error:
+        sys.exit("error: " + printable(" ".join(str(error).split())))
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+@contextmanager
+def if_out_of_memory(advice: str) -> Iterator[None]:
+    """Name the flag to lower. Only CUDA has an exception type for this, hence the words."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        words = ("out of memory", "allocate memory", "not enough memory")
+        if isinstance(error, MemoryError) or any(word in str(error) for word in words):
+            raise UserError(f"out of memory: {advice}") from error
+        raise

@@ -1,0 +1,304 @@
+"""Measure a policy: `python eval.py --run RUN`, or `--model M --env E` for an untrained one.
+
+A greedy policy in a small game is measured exactly, by playing out every opponent, seat, deal and
+turn of luck. Anything else is sampled, on tasks that depend on the pool and not on the run.
+"""
+
+from __future__ import annotations
+
+import math
+import random
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from statistics import NormalDist
+from typing import TYPE_CHECKING, Any, Literal
+
+import cli
+import envs
+import population
+import runs
+from errors import one_line, printable, require
+from population import Member, Task
+
+if TYPE_CHECKING:
+    from agent import Agent
+    from rollout import MetaEpisode, Policy
+    from train import Args
+
+    Weighted = list[tuple[MetaEpisode, float]]
+
+MOST_BRANCHES = 10_000  # meta-episodes, past which sampling replaces enumeration
+Z = NormalDist().inv_cdf(0.975)
+
+
+@dataclass(frozen=True)
+class EvalArgs:
+    """Measure a run or a model. A flag that is left out keeps the run's setting, or else train.py's default."""
+
+    run: Path | None = None
+    """A run folder."""
+    model: str | None = None
+    """A Hugging Face id or folder, or `tiny`, in place of --run."""
+    env: str | None = None
+    """The game."""
+    preset: Literal["paper"] | None = None
+    """With --model: the paper's settings."""
+    pop_size: int | None = None
+    """How many of the game's opponents to play."""
+    opponents: tuple[str, ...] = ()
+    """Names or specs to play, in place of the training and held-out pools."""
+    weights: tuple[float, ...] = ()
+    """How much each opponent counts."""
+    seat: Literal["both", "first", "second"] | None = None
+    """Where the agent sits."""
+    deal: Literal["replay", "fresh"] | None = None
+    """Whether each episode replays the same deal."""
+    episodes: int | None = None
+    """Episodes in a meta-episode."""
+    memory: Literal["both", "reflections", "history", "none"] | None = None
+    """What crosses episodes."""
+    style: Literal["choose", "think"] | None = None
+    """The reply style."""
+    reply_tokens: int | None = None
+    """The longest reply in the think style."""
+    prompt_tokens: int | None = None
+    """The longest prompt."""
+    tasks: int | None = None
+    """Meta-episodes per pool, where the figures cannot be exact."""
+    temperature: float | None = None
+    """0 is greedy."""
+    top_k: int | None = None
+    """Sample among this many likeliest tokens; 0 is all."""
+    top_p: float | None = None
+    """Sample among the likeliest tokens that have this much probability."""
+    seed: int = 0
+    """Fixes the sampled tasks and replies, and an untrained tiny model."""
+    device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
+    """The first of these that there is."""
+    dtype: Literal["auto", "bf16", "fp32"] | None = None
+    """For computing."""
+    cache_tokens: int | None = None
+    """Tokens whose keys and values generation may hold."""
+    transcripts: Path | None = None
+    """Write the pool's meta-episodes to this file, one per line."""
+    json: bool = False
+    """Print one JSON object in place of the table."""
+
+
+class Branch(envs.Luck):
+    """Luck that follows a script, then takes each first possibility and notes the others."""
+
+    def __init__(self, script: tuple[int, ...]) -> None:
+        self.script, self.chance = script, 1.0
+        self.taken: list[int] = []
+        self.others: list[tuple[int, ...]] = []
+        self.breadth = 1  # Knuth's estimate of the number of branches
+
+    def pick(self, weights: Sequence[float]) -> int:
+        possible = [i for i, weight in enumerate(weights) if weight > 0]
+        if len(self.taken) < len(self.script):
+            choice = self.script[len(self.taken)]
+        else:
+            choice, self.breadth = possible[0], self.breadth * len(possible)
+            self.others += [(*self.taken, other) for other in possible[1:]]
+        self.taken.append(choice)
+        self.chance *= weights[choice] / sum(weights)
+        return choice
+
+    def below(self, n: int) -> int:
+        return self.pick([1] * n)
+
+
+def enumerated(game: envs.Game, pool: list[Member], agent: Agent, policy: Policy, args: Args) -> Weighted | None:
+    """Every meta-episode that a deterministic policy can play, with its chance; None if there are too many."""
+    from rollout import drive, meta_episode
+
+    seats = population.seats(game, args.seat)
+    if len(pool) * len(seats) * game.DEALS ** (args.episodes if args.deal == "fresh" else 1) > MOST_BRANCHES:
+        return None
+    done: Weighted = []
+    todo = [(Task(*parts), Branch(())) for parts in product(pool, seats, range(game.DEALS))]
+    while todo:
+        metas = drive([meta_episode(game, task, agent.prompter, luck, 0, 0) for task, luck in todo], policy)
+        if len(done) + sum(luck.breadth for _, luck in todo) > MOST_BRANCHES:
+            return None
+        done += [(meta, task.member.weight * luck.chance) for meta, (task, luck) in zip(metas, todo, strict=True)]
+        todo = [(task, Branch(script)) for task, luck in todo for script in luck.others]
+    return done
+
+
+def sampled(game: envs.Game, pool: list[Member], agent: Agent, policy: Policy, args: Args, seed: int) -> Weighted:
+    import distributed
+    from rollout import drive, meta_episode
+
+    rng = random.Random(f"eval {seed}")
+    plays = [
+        meta_episode(game, task, agent.prompter, envs.Luck(rng.getrandbits(62)), rng.getrandbits(62), rng.getrandbits(62))
+        for task in population.draw_tasks(game, pool, args.seat, args.eval_tasks, rng)
+    ]
+    return [(meta, 1.0) for meta in distributed.gather(drive(distributed.share(plays), policy))]
+
+
+def student(n: int) -> float:
+    """The 97.5th percentile of Student's t for n samples, by its series in 1 / (n - 1)."""
+    series = Z + (Z**3 + Z) / (4 * (n - 1)) + (5 * Z**5 + 16 * Z**3 + 3 * Z) / (96 * (n - 1) ** 2)
+    return {2: 12.706, 3: 4.303, 4: 3.182, 5: 2.776}.get(n, series)
+
+
+def estimate(values: list[tuple[float, float]], exact: bool, share: bool = False) -> tuple[float | None, list[float] | None]:
+    """The mean of (value, weight) pairs and its 95% interval: Wilson's for a `share`, else Student's."""
+    n = len(values)
+    if n == 0:
+        return None, None
+    mean = math.fsum(value * weight for value, weight in values) / math.fsum(weight for _, weight in values)
+    if exact:
+        return mean, [mean, mean]
+    if share:
+        centre, half = mean + Z**2 / (2 * n), Z * math.sqrt(mean * (1 - mean) / n + (Z / (2 * n)) ** 2)
+        return mean, [min(mean, (centre - half) / (1 + Z**2 / n)), max(mean, (centre + half) / (1 + Z**2 / n))]
+    if n == 1:
+        return mean, None
+    half = student(n) * math.sqrt(sum((value - mean) ** 2 for value, _ in values) / (n - 1) / n)
+    return mean, [mean - half, mean + half]
+
+
+def figures(results: Weighted, exact: bool, episodes: int) -> dict[str, Any]:
+    rewards = [estimate([(m.rewards[n], w) for m, w in results if n < len(m.rewards)], exact) for n in range(episodes)]
+    passes = [estimate([(any(m.successes[: n + 1]), w) for m, w in results], exact, share=True) for n in range(episodes)]
+    return {
+        "meta_episodes": len(results),
+        "reward_by_episode": [mean for mean, _ in rewards],
+        "reward_by_episode_ci": [interval for _, interval in rewards],
+        "pass_at": [mean for mean, _ in passes],
+        "pass_at_ci": [interval for _, interval in passes],
+    }
+
+
+def summarise(results: Weighted, exact: bool, game: envs.Game, pool: list[Member], args: Args) -> dict[str, Any]:
+    seats = population.seats(game, args.seat)
+
+    def with_seats(part: Weighted) -> dict[str, Any]:
+        by_seat = split(part, lambda task: task.seat)
+        return figures(part, exact, args.episodes) | {
+            "by_seat": {("first", "second")[seat]: figures(by_seat.get(seat, []), exact, args.episodes) for seat in seats}
+        }
+
+    by_member = split(results, lambda task: task.member.name)
+    opponents, weights = [member.opponent for member in pool], [member.weight for member in pool]
+    yardsticks = game.yardsticks(opponents, weights, seats, args.episodes, args.deal == "fresh")
+    report = {"exact": exact} | with_seats(results) | {"yardsticks": yardsticks, "headroom": None}
+    # Those who stop at a success are missing from the last episode, so its mean compares with nothing.
+    if "optimal" in yardsticks and yardsticks["optimal"] > yardsticks["memoryless"] + 1e-9 and not args.stop_at_success:
+        gained = report["reward_by_episode"][-1] - yardsticks["memoryless"]
+        report["headroom"] = gained / (yardsticks["optimal"] - yardsticks["memoryless"])
+    actions = [(turn.valid, weight) for meta, weight in results for turn in meta.turns if turn.kind == "action"]
+    return report | {
+        "valid_actions": estimate(list(actions), exact=True)[0],
+        "trimmed_prompts": sum(turn.dropped > 0 for meta, _ in results for turn in meta.turns),
+        "by_opponent": {member.name: with_seats(by_member.get(member.name, [])) for member in pool},
+    }
+
+
+def split(results: Weighted, key: Callable[[Task], Any]) -> dict[Any, Weighted]:
+    parts: dict[Any, Weighted] = {}
+    for result in results:
+        parts.setdefault(key(result[0].task), []).append(result)
+    return parts
+
+
+def evaluate(
+    agent: Agent, game: envs.Game, args: Args, trained_on: list[Member] | None, seed: int = 0
+) -> tuple[dict[str, Any], Weighted]:
+    """The report on the pool in `args`, and its meta-episodes. Given `trained_on`, held-out opponents play too."""
+    from generate import Sampler, Sampling
+
+    policy = Sampler(agent.model, Sampling(args.eval_temperature, args.eval_top_k, args.eval_top_p), args.cache_tokens)
+
+    def measure(pool: list[Member]) -> tuple[dict[str, Any], Weighted]:
+        every = enumerated(game, pool, agent, policy, args) if args.eval_temperature == 0 else None
+        results = every or sampled(game, pool, agent, policy, args, seed)
+        return summarise(results, every is not None, game, pool, args), results
+
+    report, results = measure(population.from_args(game, args))
+    if trained_on is not None and (unseen := population.held_out(game, trained_on)):
+        report["held_out"] = measure(unseen)[0]
+    return {"env": args.env, "unit": game.UNIT, "temperature": args.eval_temperature} | report, results
+
+
+def table(report: dict[str, Any]) -> str:
+    def cells(part: dict[str, Any]) -> list[str]:
+        rewards = zip(part["reward_by_episode"], part["reward_by_episode_ci"], strict=True)
+        passes = zip(part["pass_at"], part["pass_at_ci"], strict=True)
+        return [cell(*pair, "+.3f") for pair in rewards] + [cell(*pair, ".0%") for pair in passes]
+
+    def cell(mean: float | None, interval: list[float] | None, form: str) -> str:
+        if mean is None:
+            return "-"
+        return f"{mean:{form}}" + (f" [{interval[0]:{form}}, {interval[1]:{form}}]" if interval and interval[0] < interval[1] else "")
+
+    numbers = range(1, len(report["pass_at"]) + 1)
+    blocks = []
+    for title, part in [("pool", report), ("held out", report.get("held_out"))]:
+        if not part:
+            continue
+        rows = [[title, *(f"{report['unit']} {n}" for n in numbers), *(f"Pass@{n}" for n in numbers)]]
+        rows += [[printable(name), *cells(own)] for name, own in part["by_opponent"].items()]
+        rows += [[f"{seat} seat", *cells(own)] for seat, own in part["by_seat"].items()] + [["all", *cells(part)]]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+        how = "exact" if part["exact"] else f"{part['meta_episodes']} meta-episodes, 95% intervals"
+        notes = [f"temperature {report['temperature']:g}, {how}"]
+        notes += [f"{name} {value:+.4f}" for name, value in part["yardsticks"].items()]
+        notes += ["optimal too large to compute"] if part["yardsticks"].keys() == {"memoryless"} else []
+        notes += [f"headroom gained {part['headroom']:.0%}"] if part["headroom"] is not None else []
+        notes += [f"valid actions {part['valid_actions']:.0%}"] if part["valid_actions"] < 1 else []
+        notes += [f"{part['trimmed_prompts']} prompts trimmed to fit"] if part["trimmed_prompts"] else []
+        blocks.append("\n".join([*lines, "; ".join(notes)]))
+    return "\n\n".join(blocks)
+
+
+def main() -> None:
+    from train import resolve
+
+    with one_line():
+        given = {name: value for name, value in cli.given(EvalArgs).items() if value is not None}
+        own = EvalArgs(**given)
+        require((own.run is None) != (own.model is None), "give either --run RUN or --model MODEL")
+        require(not (own.run and own.preset), "--preset goes with --model: --run has its own settings")
+        cli.check_range(own, "tasks", 1)
+        cli.check_range(own, "temperature top_k", 0)
+        cli.check_range(own, "top_p", 0, 1, above=True)
+        renamed = {name: f"eval_{name}" for name in ("tasks", "temperature", "top_k", "top_p")}
+        settings = {renamed.get(name, name): x for name, x in given.items() if name not in ("run", "transcripts", "json")}
+        args = resolve(settings | {"device": own.device}, own.run)
+        game = envs.load(args.env)
+        trained_on = population.from_args(game, resolve({}, own.run) if own.run else args)
+        if own.run:
+            require((own.run / "model").is_dir(), f"{own.run} has no saved model yet: train it with --resume {own.run}")
+        if own.transcripts:
+            require(own.transcripts.parent.is_dir(), f"--transcripts {own.transcripts}: its folder does not exist")
+            taken = own.transcripts.is_dir() or runs.is_part_of_run(own.transcripts)
+            require(not taken, f"--transcripts {own.transcripts} is a folder or one of a run's own files: choose another name")
+
+        import agent as agents
+        from rollout import transcript
+
+        agent = agents.load(str(own.run / "model") if own.run else args.model, game, args)
+        report, results = evaluate(agent, game, args, None if own.opponents else trained_on, own.seed)
+        print(runs.to_json(report) if own.json else table(report))
+        if own.transcripts:
+            total = sum(weight for _, weight in results)
+            lines = [runs.to_json(transcript(meta, agent.prompter.chat) | {"weight": w / total}) for meta, w in results]
+            own.transcripts.write_text("\n".join(lines) + "\n")
+        if own.run:
+            try:
+                runs.write_json(own.run / "eval.json", report)
+            except OSError as error:  # someone else's run can still be measured
+                print(f"eval.json was not updated: {error}", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""One file per game; envs.py says what each must define."""

@@ -1,0 +1,265 @@
+"""Batched generation on the prefix tree.
+
+Where it departs from the textbook:
+- Keys and values belong to tree nodes, not to rows, and outlive a call: the next turn of a game
+  pays only for its new tokens. A `Sampler` owns a snapshot of the weights, so they never go stale.
+- Free text is decoded in bursts of static shape, with no host sync inside one. Between bursts,
+  finished rows retire and the rest are regrouped, so that a shared prefix is read once per block.
+- Each request brings its own seed, so its reply does not depend on the rest of the batch.
+"""
+
+import math
+from bisect import bisect_right
+from collections.abc import Callable
+from functools import lru_cache
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from errors import if_out_of_memory, require
+from model import Transformer, head_size
+from prefix import Blocks, Ids, Span, Tree, inputs, subtrees
+
+# Longer bursts regroup less often, but a finished row idles until its burst ends.
+BURST = {"cpu": 16, "mps": 32, "cuda": 128}
+PREFILL = {"cpu": 1024, "mps": 2048, "cuda": 8192}  # nodes per pass; on a CPU they should stay in cache
+
+
+class Request(NamedTuple):
+    """Asks for one of `choices` if there are any, else for up to `limit` tokens ending in a `stop`."""
+
+    prompt: Ids
+    seed: int
+    limit: int = 0
+    stop: frozenset[int] = frozenset()
+    choices: tuple[Ids, ...] = ()  # none may be a prefix of another
+
+
+class Reply(NamedTuple):
+    ids: Ids = ()
+    logprobs: tuple[float, ...] = ()  # of the distribution that each token was drawn from
+
+
+class Sampling(NamedTuple):
+    temperature: float = 1.0  # 0 is greedy, and reports log-probabilities at temperature 1
+    top_k: int = 0
+    top_p: float = 1.0
+
+    def log_probs(self, logits: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The policy, for sampler and trainer alike: log-probabilities, and which tokens are cut off.
+
+        A token that is cut off keeps a finite value, because one that was sampled may drop out of
+        the top k once the weights move.
+        """
+        if self.temperature not in (0, 1):
+            logits = logits / self.temperature
+        if self.temperature == 0 or (self.top_k == 0 and self.top_p == 1):
+            return logits.log_softmax(-1), None
+        top = logits.detach().topk(min(self.top_k or logits.shape[1], logits.shape[1])).values
+        if self.top_p < 1:
+            mass = top.softmax(-1)
+            top = top.masked_fill(mass.cumsum(-1) - mass >= self.top_p, math.inf)
+        cut = logits < top.amin(-1, keepdim=True)
+        return logits - logits.masked_fill(cut, -math.inf).logsumexp(-1, keepdim=True), cut
+
+    def weights(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Log-probabilities, and the weights by which to draw."""
+        logp, cut = self.log_probs(logits)
+        if self.temperature == 0:
+            return logp, torch.zeros_like(logp).scatter_(1, logp.argmax(1, keepdim=True), 1.0)
+        return logp, logp.exp() if cut is None else logp.exp().masked_fill(cut, 0)
+
+
+def uniform(seed: int, index: int) -> float:
+    """The index-th number in [0, 1) of a seed's stream (SplitMix64), exact in fp32."""
+    x = (seed + (index + 1) * 0x9E3779B97F4A7C15) % 2**64
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+    return (x >> 40) / 2**24
+
+
+@lru_cache(4096)
+def legal_next(choices: tuple[Ids, ...], so_far: Ids) -> Ids:
+    """The tokens that continue `so_far` toward some choice; none once it is one."""
+    n = len(so_far)
+    return tuple(sorted({choice[n] for choice in choices if len(choice) > n and choice[:n] == so_far}))
+
+
+def padded(rows: list[Ids], device: torch.device) -> Tensor:
+    width = max(map(len, rows))
+    return torch.tensor([row + (-1,) * (width - len(row)) for row in rows], device=device)
+
+
+class Sampler:
+    """Answers requests with the weights that `model` has now. Make a new one after an update."""
+
+    def __init__(self, model: Transformer, sampling: Sampling, cache_tokens: int) -> None:
+        self.model, self.sampling, self.cache_tokens = model.snapshot(), sampling, cache_tokens
+        self.tree, c = Tree(), model.config
+        shape = (1, 2 * c.num_key_value_heads, head_size(c))  # [node, keys then values, D]
+        self.cache = [torch.zeros(shape, dtype=model.dtype, device=model.device) for _ in model.layers]
+        self.written: dict[Request, Reply] = {}
+        self.forks: dict[tuple[Ids, Ids], tuple[list[float], list[float]]] = {}  # log-probabilities, running sum
+        self.computed = 0  # tokens that went through the layers
+
+    @torch.inference_mode()
+    def __call__(self, requests: list[Request]) -> list[Reply]:
+        context = self.model.config.max_position_embeddings
+        longest = max((len(r.prompt) + max([r.limit, *map(len, r.choices)]) for r in requests), default=0)
+        require(longest <= context, f"{longest} tokens exceed the model's context of {context}: lower --prompt-tokens")
+        if self.sampling.temperature == 0:
+            requests = [request._replace(seed=0) for request in requests]
+        with if_out_of_memory("lower --cache-tokens or --reply-tokens"):
+            chosen = iter(self.choose([request for request in requests if request.choices]))
+            new = sorted(dict.fromkeys(r for r in requests if not r.choices and r not in self.written), key=lambda r: r[:3])
+            for wave in subtrees([r.prompt for r in new], self.cache_tokens, [r.limit for r in new]):
+                self.write(new[wave])
+        return [next(chosen) if request.choices else self.written[request] for request in requests]
+
+    def choose(self, requests: list[Request]) -> list[Reply]:
+        """Walk down each request's choices. The model is asked only where they fork."""
+        replies, live = [Reply()] * len(requests), list(range(len(requests)))
+        while live:
+            waiting: dict[int, tuple[Ids, Ids]] = {}
+            for i in live:
+                request, (ids, logprobs) = requests[i], replies[i]
+                while legal := legal_next(request.choices, ids):
+                    fork = self.forks.get((request.prompt + ids, legal)) if len(legal) > 1 else ([0.0], [1.0])
+                    if fork is None:
+                        waiting[i] = request.prompt + ids, legal
+                        break
+                    logp, sums = fork
+                    pick = bisect_right(sums, uniform(request.seed, len(ids)) * sums[-1])
+                    ids, logprobs = (*ids, legal[pick]), (*logprobs, logp[pick])
+                replies[i] = Reply(ids, logprobs)
+            live, asked = list(waiting), sorted(set(waiting.values()))
+            for wave in subtrees([ids for ids, _ in asked], self.cache_tokens):
+                hidden = self.extend([ids for ids, _ in asked[wave]])
+                logits = self.model.logits(hidden, padded([legal for _, legal in asked[wave]], self.model.device))
+                logps, weights = self.sampling.weights(logits)
+                require(not logps.isnan().any(), "the model's output is NaN: check its weights, or lower --lr")
+                for key, logp, weight in zip(asked[wave], logps.tolist(), weights.tolist(), strict=True):
+                    self.forks[key] = logp, list(accumulate(weight))
+        return replies
+
+    def extend(self, sequences: list[Ids], room: int = 0) -> Tensor:
+        """Cache sorted sequences, leaving `room` for more nodes. Returns each one's last hidden state."""
+        distinct, before = list(dict.fromkeys(sequences)), len(self.tree)
+        spans = [self.tree.add(ids) for ids in distinct]
+        if before and len(self.tree) + room > self.cache_tokens:  # full: forget, and compute again
+            self.tree = Tree()
+            return self.extend(sequences, room)
+        if len(self.tree) + room > len(self.cache[0]):
+            size = max(len(self.tree) + room, min(2 * len(self.cache[0]), self.cache_tokens))
+            for layer, old in enumerate(self.cache):
+                self.cache[layer] = old.new_empty(size, *old.shape[1:])
+                self.cache[layer][: len(old)] = old
+        passes: list[list[Span]] = [[]]
+        space = limit = PREFILL[self.model.device.type]
+        ends = []  # where each sequence's last node comes among all that are computed
+        total = 0
+        for path, start in spans:
+            start = min(start, len(path) - 1)  # hidden states are not kept, so the last node always runs
+            total += len(path) - start
+            ends.append(total - 1)
+            while start < len(path):
+                if space == 0:
+                    passes.append([])
+                    space = limit
+                stop = min(len(path), start + space)
+                passes[-1].append(Span(path[:stop], start))
+                space, start = space - (stop - start), stop
+        wanted = np.array(ends)
+        hidden = [self.prefill(spans)[wanted[wanted // limit == i] % limit] for i, spans in enumerate(passes)]
+        row = {ids: i for i, ids in enumerate(distinct)}
+        return torch.cat(hidden)[[row[ids] for ids in sequences]]
+
+    def prefill(self, spans: list[Span]) -> Tensor:
+        nodes, tokens, positions = inputs(self.tree, spans, self.model.device)
+        blocks = Blocks(spans, self.model.device)
+
+        def attend(layer: int, q: Tensor, kv: Tensor) -> Tensor:
+            return blocks.attend(q, self.cache[layer].index_copy_(0, nodes, kv).index_select(0, blocks.keys))
+
+        self.computed += len(nodes)
+        return self.model(tokens, positions, attend)
+
+    def write(self, requests: list[Request]) -> None:
+        """Free text for sorted requests that fit in the cache together."""
+        # Decoding starts by feeding the prompt's last token, so the cache needs all but that.
+        self.extend(sorted(r.prompt[:-1] or r.prompt for r in requests), room=sum(r.limit for r in requests))
+        live = dict.fromkeys(requests, Reply())
+        while live:
+            for request, reply in self.burst(live):
+                if reply.ids[-1] in request.stop or len(reply.ids) == request.limit:
+                    self.written[request] = reply
+                    del live[request]
+                else:
+                    live[request] = reply
+
+    def burst(self, live: dict[Request, Reply]) -> list[tuple[Request, Reply]]:
+        """Decode a few tokens for every row, and add those that are kept to the tree."""
+        model, device, rows = self.model, self.model.device, len(live)
+        steps = min(BURST[device.type], max(request.limit - len(reply.ids) for request, reply in live.items()))
+        texts = [request.prompt + reply.ids for request, reply in live.items()]
+        future = np.arange(-rows * steps, 0).reshape(rows, steps)  # stand-ins for the nodes to come
+        spans = [Span(np.concatenate([self.tree.add(ids[:-1]).path, future[i]]), len(ids) - 1) for i, ids in enumerate(texts)]
+        blocks = Blocks(spans, device, ahead=steps - 1)
+        places = blocks.keys.argsort()[: rows * steps].view(rows, steps)  # of the stand-ins among the keys
+        buffers = [layer.index_select(0, blocks.keys.clamp(min=0)) for layer in self.cache]
+
+        # All that a step reads or writes is a tensor at a fixed address, as a CUDA graph requires.
+        t = torch.zeros(1, dtype=torch.long, device=device)
+        token = torch.tensor([ids[-1] for ids in texts], device=device)
+        position = torch.tensor([len(ids) - 1 for ids in texts], device=device)
+        draws = [[uniform(r.seed, len(reply.ids) + i) for i in range(steps)] for r, reply in live.items()]
+        dice = torch.tensor(draws, device=device)
+        tokens, logprobs = torch.zeros_like(places), torch.zeros_like(dice)
+
+        def step() -> None:
+            blocks.advance(t)
+            place = places.index_select(1, t)[:, 0]
+            hidden = model(token, position + t, lambda i, q, kv: blocks.attend(q, buffers[i].index_copy_(0, place, kv)))
+            logp, weights = self.sampling.weights(model.logits(hidden))
+            sums = weights.cumsum(1)
+            pick = torch.searchsorted(sums, dice.index_select(1, t) * sums[:, -1:], right=True).clamp(max=model.vocab - 1)
+            tokens.index_copy_(1, t, pick)
+            logprobs.index_copy_(1, t, logp.gather(1, pick))
+            token.copy_(pick[:, 0])
+            t.add_(1)
+
+        repeat(step, steps, device)
+        self.computed += rows * steps
+        require(not logprobs.isnan().any(), "the model's output is NaN: check its weights, or lower --lr")
+
+        results, nodes, sources = [], [], []
+        for i, ((request, reply), new, logp) in enumerate(zip(live.items(), tokens.tolist(), logprobs.tolist(), strict=True)):
+            n = min(next((j + 1 for j, x in enumerate(new) if x in request.stop), steps), request.limit - len(reply.ids))
+            results.append((request, Reply(reply.ids + tuple(new[:n]), reply.logprobs + tuple(logp[:n]))))
+            path, start = self.tree.add(texts[i] + tuple(new[: n - 1]), known=len(texts[i]) - 1)
+            nodes += path[start:].tolist()
+            sources += range(i * steps + n - (len(path) - start), i * steps + n)
+        target, source = torch.tensor(nodes, dtype=torch.long, device=device), places.flatten()[sources]
+        for layer, buffer in zip(self.cache, buffers, strict=True):
+            layer.index_copy_(0, target, buffer.index_select(0, source))
+        return results
+
+
+def repeat(step: Callable[[], None], times: int, device: torch.device) -> None:
+    """Call `step`. On CUDA, record its kernels once and replay them, since launching them takes longer."""
+    if device.type != "cuda" or times < 8:
+        for _ in range(times):
+            step()
+        return
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()  # a real step, and the warm-up that capture needs
+    torch.cuda.current_stream().wait_stream(stream)
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        step()  # recorded, not run
+    for _ in range(times - 1):
+        graph.replay()

@@ -1,0 +1,42 @@
+"""Choosing a device and a dtype for the machine, and seeing early that a run will not fit in it."""
+
+import ctypes
+import os
+import platform
+
+import torch
+
+from errors import require
+
+
+def pick(device: str, dtype: str, small: bool = False) -> tuple[torch.device, torch.dtype]:
+    """Resolve `auto`. bf16 is used only where there are instructions for it, and not for a `small` model."""
+    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if device == "auto":
+        device = next(name for name, present in available.items() if present)
+    require(available[device], f"--device {device} is not available to this PyTorch: use --device auto")
+    if device == "cuda":
+        index = int(os.environ.get("LOCAL_RANK", 0))
+        require(index < torch.cuda.device_count(), "there are more processes than GPUs: lower --nproc-per-node")
+        torch.cuda.set_device(index)
+        chosen, fast = torch.device("cuda", index), torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        chosen, fast = torch.device(device), device == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    if device == "cpu":
+        keep_freed_memory()
+    return chosen, torch.bfloat16 if dtype == "bf16" or (dtype == "auto" and fast and not small) else torch.float32
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from handing each large tensor back to the kernel, which must then zero it again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        for option in (trim_threshold, mmap_threshold):
+            ctypes.CDLL(None).mallopt(option, 2**30)
+
+
+def memory(device: torch.device) -> int | None:
+    """The bytes that the device has in all, where the system tells."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else None

@@ -1,0 +1,156 @@
+"""The objective, and its gradient on the prefix tree.
+
+Where it departs from the textbook:
+- The layers run once per node, and a target is a (node, token) pair: a fork has several.
+- Logits exist only at targets, a chunk at a time, and only for the legal tokens of a choice.
+- The ratio's denominator is the probability with which the sampler really drew the token. In bf16
+  that differs a little from the trainer's, and dividing by it is what keeps the gradient unbiased.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from generate import Sampling, legal_next, padded
+from model import Transformer
+from prefix import Blocks, Ids, Span, Tree, inputs
+from rollout import Turn
+
+if TYPE_CHECKING:
+    from train import Args
+
+LOGITS_AT_ONCE = {"cpu": 2**23, "mps": 2**24, "cuda": 2**27}
+Reference = Callable[[], AbstractContextManager[Transformer]]  # lends the starting model, for the KL
+
+
+class Targets(NamedTuple):
+    """Trained tokens at a few nodes. All but the first two have one entry per token."""
+
+    nodes: Tensor
+    legal: Tensor | None  # [nodes, choices], or None for free text
+    row: Tensor  # into `nodes`
+    column: Tensor  # into the row's legal tokens, or the vocabulary
+    sampled: Tensor  # log-probability
+    advantage: Tensor
+    weight: Tensor
+
+
+def clipped_loss(log_ratio: Tensor, advantage: Tensor, clip: float, dual_clip: float) -> Tensor:
+    """PPO's loss per token. The dual clip bounds what a bad token that became likelier can cost."""
+    ratio = log_ratio.clamp(-20, 20).exp()
+    return -advantage * torch.where(advantage >= 0, ratio.clamp(max=1 + clip), ratio.clamp(max(1 - clip, 0), dual_clip))
+
+
+def k3(log_ratio: Tensor) -> Tensor:
+    """An estimate of KL(policy, reference) from log(reference / policy) that is never negative."""
+    log_ratio = log_ratio.clamp(-20, 20)
+    return (log_ratio.exp() - log_ratio - 1).clamp(max=10)
+
+
+def token_losses(
+    logits: Tensor, reference: Tensor | None, t: Targets, args: Args, explore: float, clip: float
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The summed loss of some targets, and sums for the metrics."""
+    logp, cut = Sampling(args.temperature, args.top_k, args.top_p).log_probs(logits)
+    log_ratio = logp[t.row, t.column] - t.sampled
+    loss = clipped_loss(log_ratio, t.advantage, clip, args.dual_clip)
+    sums = {"logprob_gap": log_ratio.abs().sum(), "clipped": (log_ratio.expm1().abs() > clip).sum()}
+
+    if cut is not None:  # the regularisers see the whole distribution, or they could not bring a token back
+        logp = Sampling(args.temperature).log_probs(logits)[0]
+    if t.legal is not None:
+        legal = t.legal >= 0
+        logp = logp.masked_fill(~legal, 0)
+        # KL(uniform, policy), up to a constant. Unlike entropy's, its gradient lasts when the policy is sure.
+        loss = loss - explore * (logp.sum(1) / legal.sum(1))[t.row]
+    if args.entropy:
+        loss = loss + args.entropy * (logp.exp() * logp).sum(1)[t.row]
+    if reference is not None:
+        kl = k3(Sampling(args.temperature).log_probs(reference)[0][t.row, t.column] - logp[t.row, t.column])
+        loss, sums["kl"] = loss + args.kl * kl, kl.sum()
+    return (loss * t.weight).sum(), sums
+
+
+def decisions(turn: Turn) -> list[tuple[int, Ids]]:
+    """The trained tokens of a reply: index and legal tokens (none if free). Forced ones are left out."""
+    ids = turn.reply.ids
+    if not turn.choices:
+        return [(i, ()) for i in range(len(ids))]
+    return [(i, legal) for i in range(len(ids)) if len(legal := legal_next(turn.choices, ids[:i])) > 1]
+
+
+def context(turn: Turn) -> Ids:
+    """The tokens that the layers must see in order to score a turn."""
+    return turn.prompt + turn.reply.ids[:-1]
+
+
+def lay_out(turns: list[Turn], model: Transformer, args: Args) -> tuple[Tree, list[Span], list[Targets]]:
+    """Put turns in a tree, and their targets in chunks whose logits are small enough to hold."""
+    tree, device = Tree(), model.device
+    spans = []
+    at: dict[tuple[int, Ids], list[tuple[int, float, float, float]]] = {}
+    for turn in turns:
+        span = tree.add(context(turn))
+        if span.start < len(span.path):
+            spans.append(span)
+        weight = args.reflection_weight if turn.kind == "reflection" else 1.0
+        nodes, (ids, logprobs) = span.path[len(turn.prompt) - 1 :].tolist(), turn.reply
+        for i, legal in decisions(turn):
+            column = legal.index(ids[i]) if legal else ids[i]
+            at.setdefault((nodes[i], legal), []).append((column, logprobs[i], turn.advantage, weight))
+
+    def chunks(keys: list[tuple[int, Ids]], width: int) -> Iterator[Targets]:
+        size = max(1, LOGITS_AT_ONCE[device.type] // width)
+        for first in range(0, len(keys), size):
+            nodes, legal = zip(*keys[first : first + size], strict=True)
+            rows = [(row, *target) for row, key in enumerate(keys[first : first + size]) for target in at[key]]
+            columns = [torch.tensor(column, device=device) for column in zip(*rows, strict=True)]
+            yield Targets(torch.tensor(nodes, device=device), padded(list(legal), device) if legal[0] else None, *columns)
+
+    widest = max((len(legal) for _, legal in at), default=0)
+    limited = chunks([key for key in at if key[1]], max(widest, 1) * model.config.hidden_size)
+    return tree, spans, [*limited, *chunks([key for key in at if not key[1]], model.vocab)]
+
+
+def backward(
+    model: Transformer, reference: Reference | None, turns: list[Turn], args: Args, explore: float, clip: float, count: int
+) -> Counter[str]:
+    """Add the gradient of these turns' summed loss, divided by `count`. Returns sums for the metrics."""
+    tree, spans, chunks = lay_out(turns, model, args)
+    spans = spans or [tree.add((0,))]  # a process with no work must still keep step with the others
+    _, tokens, positions = inputs(tree, spans, model.device)
+    blocks = Blocks(spans, model.device)
+
+    def attend(_layer: int, q: Tensor, kv: Tensor) -> Tensor:
+        return blocks.attend(q, kv.index_select(0, blocks.keys))
+
+    if reference:
+        with torch.no_grad(), reference() as start:
+            start_hidden = start(tokens, positions, attend)
+
+    # Cut the graph above the layers and the head's cast, so that each chunk's logits can be freed
+    # before the next are made. The gradients that collect at the cut then flow on in one pass.
+    outputs = [model(tokens, positions, attend), model.lm_head.weight[: model.vocab].to(model.dtype)]
+    hidden, head = cuts = [output.detach().requires_grad_(output.requires_grad) for output in outputs]
+    hidden.grad = torch.zeros_like(hidden)
+    sums: dict[str, Tensor] = {}
+    for t in chunks:
+        rows = hidden.index_select(0, t.nodes)
+        logits = F.linear(rows, head).float() if t.legal is None else model.logits(rows, t.legal)
+        start_logits = start.logits(start_hidden[t.nodes], t.legal) if reference else None
+        loss, extra = token_losses(logits, start_logits, t, args, explore, clip)
+        (loss / count).backward()
+        for name, value in (extra | {"loss": loss}).items():
+            sums[name] = sums.get(name, 0) + value.detach()
+    reached = [(output, cut.grad) for output, cut in zip(outputs, cuts, strict=True) if cut.grad is not None]
+    torch.autograd.backward([output for output, _ in reached], [grad for _, grad in reached])
+    totals: Counter = Counter({name: value.item() for name, value in sums.items()})
+    totals.update(update_tokens=len(tree), targets=sum(len(t.row) for t in chunks))
+    return totals

@@ -1,0 +1,274 @@
+"""A Llama-family transformer, and loading and saving it in Hugging Face's format.
+
+Where it departs from the textbook:
+- There is no batch axis. The input is a flat list of tokens with their positions, and the caller
+  supplies `attend`, which knows who may see whom (prefix.py).
+- Q, K and V are one matrix, and so are gate and up. They are split again on saving.
+- Trained weights are fp32 and are cast to the compute dtype at use, so small steps are not lost.
+"""
+
+import json
+import math
+from collections.abc import Callable, Iterator
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import AutoConfig, LlamaConfig
+
+from errors import UserError, require
+
+# (layer, queries [N, heads, D], keys then values [N, 2 * kv_heads, D]) -> [N, heads * D]
+Attend = Callable[[int, Tensor, Tensor], Tensor]
+Config = Any  # a transformers config, whose fields vary with the family
+
+
+def whole(weight: Tensor) -> Tensor:
+    """A weight's value, gathered from all processes if it is sharded."""
+    return (weight.full_tensor() if hasattr(weight, "full_tensor") else weight).detach()
+
+
+class Linear(nn.Linear):
+    packed: Tensor | None = None  # the weight in oneDNN's layout; see `Transformer.snapshot`
+
+    def forward(self, x: Tensor) -> Tensor:
+        bias = None if self.bias is None else self.bias.to(x.dtype)
+        if self.packed is not None:
+            return torch.ops.mkldnn._linear_pointwise(x, self.packed, bias, "none", [], "")
+        return F.linear(x, self.weight.to(x.dtype), bias)
+
+    def merged(self) -> Tensor:
+        """The matrix that this layer multiplies by. lora.py adds its adapter to it."""
+        return whole(self.weight)
+
+
+class Norm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
+
+
+class Layer(nn.Module):
+    """Attention, then a gated MLP. Attributes carry Hugging Face's names where there is one."""
+
+    def __init__(self, c: Config, index: int) -> None:
+        super().__init__()
+        self.index, self.heads, self.kv_heads = index, c.num_attention_heads, c.num_key_value_heads
+        width, size, eps = c.hidden_size, head_size(c), c.rms_norm_eps
+        bias, mlp_bias = getattr(c, "attention_bias", False), getattr(c, "mlp_bias", False)
+        self.input_layernorm = Norm(width, eps)
+        self.qkv_proj = Linear(width, (self.heads + 2 * self.kv_heads) * size, bias or c.model_type == "qwen2")
+        self.q_norm = Norm(size, eps) if c.model_type == "qwen3" else nn.Identity()
+        self.k_norm = Norm(size, eps) if c.model_type == "qwen3" else nn.Identity()
+        self.o_proj = Linear(self.heads * size, width, bias)
+        self.post_attention_layernorm = Norm(width, eps)
+        self.gate_up_proj = Linear(width, 2 * c.intermediate_size, mlp_bias)
+        self.down_proj = Linear(c.intermediate_size, width, mlp_bias)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
+        qkv = self.qkv_proj(self.input_layernorm(x)).unflatten(1, (self.heads + 2 * self.kv_heads, -1))
+        q, k, v = qkv.split([self.heads, self.kv_heads, self.kv_heads], 1)  # [N, heads, D]
+        q, k = rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin)
+        x = x + self.o_proj(attend(self.index, q, torch.cat([k, v], 1)))
+        gate, up = self.gate_up_proj(self.post_attention_layernorm(x)).chunk(2, 1)
+        return x + self.down_proj(F.silu(gate) * up)
+
+
+def head_size(c: Config) -> int:
+    return getattr(c, "head_dim", None) or c.hidden_size // c.num_attention_heads
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """RoPE. The first half of `sin` is negated already."""
+    first, second = x.chunk(2, -1)
+    return torch.addcmul(x * cos, torch.cat([second, first], -1), sin)
+
+
+def rope_frequencies(c: Config) -> Tensor:
+    rope, size = c.rope_parameters, head_size(c)
+    frequency = 1.0 / rope["rope_theta"] ** (torch.arange(0, size, 2, device="cpu").float() / size)
+    if rope["rope_type"] == "llama3":  # slow the long waves, keep the short ones, blend between
+        waves = rope["original_max_position_embeddings"] * frequency / (2 * math.pi)
+        keep = ((waves - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])).clamp(0, 1)
+        frequency = frequency * (keep + (1 - keep) / rope["factor"])
+    return frequency
+
+
+class Transformer(nn.Module):
+    def __init__(self, config: Config, vocab: int, device: torch.device, dtype: torch.dtype) -> None:
+        """An empty shell, for `fill`. `vocab` is the tokenizer's size, which the head may exceed."""
+        super().__init__()
+        self.config, self.vocab, self.device, self.dtype = config, vocab, device, dtype
+        self.recompute = False  # activation checkpointing
+        self.frequencies = rope_frequencies(config).to(device)
+        with torch.device("meta"):
+            self.embed_tokens = nn.Embedding.from_pretrained(torch.empty(config.vocab_size, config.hidden_size), False)
+            self.layers = nn.ModuleList(Layer(config, i) for i in range(config.num_hidden_layers))
+            self.norm = Norm(config.hidden_size, config.rms_norm_eps)
+            self.lm_head = Linear(config.hidden_size, config.vocab_size, bias=False)
+        if config.tie_word_embeddings:
+            self.lm_head.weight = self.embed_tokens.weight
+
+    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """[N] tokens at [N] positions -> [N, width] final hidden states."""
+        angles = positions[:, None, None] * self.frequencies  # [N, 1, D / 2]
+        cos = torch.cat([angles.cos(), angles.cos()], -1).to(self.dtype)
+        sin = torch.cat([-angles.sin(), angles.sin()], -1).to(self.dtype)
+        x = self.embed_tokens(tokens).to(self.dtype)
+        for layer in self.layers:
+            if self.recompute and torch.is_grad_enabled():
+                x = checkpoint(layer, x, cos, sin, attend, use_reentrant=False)
+            else:
+                x = layer(x, cos, sin, attend)
+        return self.norm(x)
+
+    def logits(self, hidden: Tensor, legal: Tensor | None = None) -> Tensor:
+        """fp32 logits over the tokenizer's ids, or over `legal` [N, choices] alone, padded with -1."""
+        if legal is None:
+            return self.lm_head(hidden)[:, : self.vocab].float()
+        rows = F.embedding(legal.clamp(min=0), self.lm_head.weight).to(self.dtype)
+        return (rows.float() * hidden.float()[:, None]).sum(-1).masked_fill(legal < 0, -math.inf)
+
+    def fill(self, value: Callable[[str], Tensor]) -> "Transformer":
+        """Give every parameter the value of its name."""
+        self.load_state_dict({name: value(name) for name, _ in self.named_parameters()}, strict=False, assign=True)
+        if self.config.tie_word_embeddings:
+            self.lm_head.weight = self.embed_tokens.weight
+        return self
+
+    def weight(self, name: str) -> Tensor:
+        """A parameter as a plain transformer would hold it: unsharded, any adapter merged in."""
+        owner, _, kind = name.rpartition(".")
+        module = self.get_submodule(owner)
+        return module.merged() if isinstance(module, Linear) and kind == "weight" else whole(getattr(module, kind))
+
+    def snapshot(self) -> "Transformer":
+        """A copy for inference, in the compute dtype, that later updates do not touch."""
+        copy = Transformer(self.config, self.vocab, self.device, self.dtype).requires_grad_(False)
+        copy.fill(lambda name: self.weight(name).to(self.dtype, copy=True))
+        # oneDNN lays a weight out anew on each call, which for a few rows costs more than the product.
+        if self.device.type == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+            for module in copy.modules():
+                if isinstance(module, Linear) and module.in_features >= 256 and packable(self.dtype):
+                    module.packed = torch.ops.mkldnn._reorder_linear_weight(module.weight, 64)
+                    if module is not copy.lm_head:
+                        del module.weight
+        return copy
+
+
+def packable(dtype: torch.dtype) -> bool:
+    return torch.backends.mkldnn.is_available() and (
+        dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
+
+
+# Hugging Face's format ----------------------------------------------------------------------------
+
+
+def stored_as(name: str, c: Config) -> dict[str, slice]:
+    """The tensors that hold one of our parameters in a checkpoint, each with the rows it fills."""
+    *path, module, kind = name.split(".")
+    q, kv, mlp = c.num_attention_heads * head_size(c), c.num_key_value_heads * head_size(c), c.intermediate_size
+    parts = {
+        "qkv_proj": {"q_proj": slice(0, q), "k_proj": slice(q, q + kv), "v_proj": slice(q + kv, None)},
+        "gate_up_proj": {"gate_proj": slice(0, mlp), "up_proj": slice(mlp, None)},
+    }.get(module, {module: slice(None)})
+    if module in ("qkv_proj", "q_norm", "k_norm", "o_proj"):
+        path.append("self_attn")
+    elif module in ("gate_up_proj", "down_proj"):
+        path.append("mlp")
+    root = [] if module == "lm_head" else ["model"]
+    return {".".join([*root, *path, part, kind]): rows for part, rows in parts.items()}
+
+
+def fetch(source: str, patterns: list[str]) -> Path:
+    """The folder of a model, after downloading the files that match if `source` is a hub id."""
+    if Path(source).is_dir():
+        return Path(source)
+    try:
+        return Path(snapshot_download(source, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except Exception as error:  # the hub's client raises many unrelated types
+        raise UserError(
+            f"--model {source} is not a folder, and fetching it from Hugging Face failed ({type(error).__name__}): "
+            "check the name, your access and the network, or use --model tiny"
+        ) from error
+
+
+def read_config(source: str) -> tuple[Path, Config]:
+    """A model's folder, without its weights yet, and its config. Refuses what is not implemented."""
+    folder = fetch(source, ["*.json", "*.jinja", "merges.txt", "tokenizer.model"])
+    require((folder / "config.json").is_file(), f"--model {source} has no config.json: give a Hugging Face model")
+    try:
+        family = json.loads((folder / "config.json").read_bytes()).get("model_type")
+        require(family in ("llama", "qwen2", "qwen3"), f"it is of type {family}; use a llama, qwen2 or qwen3 model")
+        c = AutoConfig.from_pretrained(folder)
+        for present, feature in [
+            (set(getattr(c, "layer_types", None) or []) - {"full_attention"}, "sliding-window attention"),
+            (family == "llama" and getattr(c, "sliding_window", None), "sliding-window attention"),
+            (c.rope_parameters["rope_type"] not in ("default", "llama3"), f"{c.rope_parameters['rope_type']} RoPE"),
+            (c.rope_parameters.get("partial_rotary_factor", 1) != 1, "a partial_rotary_factor"),
+            (c.hidden_act != "silu", f"the {c.hidden_act} activation"),
+            (getattr(c, "quantization_config", None), "quantised weights"),
+        ]:
+            require(not present, f"it has {feature}, which is not implemented; use a model without")
+    except Exception as error:  # transformers' validation does too
+        raise UserError(f"cannot use the config.json of --model {source}: {error}") from error
+    return folder, c
+
+
+def load(source: str, config: Config, vocab: int, device: torch.device, dtype: torch.dtype) -> Transformer:
+    """Read the weights, in one file or in shards. They stay on the CPU, in their stored dtype."""
+    folder = fetch(source, ["model*.safetensors"])
+    index = folder / "model.safetensors.index.json"
+    model = Transformer(config, vocab, device, dtype)
+
+    def read(name: str) -> Tensor:
+        parts, expected = stored_as(name, config), model.get_parameter(name)
+        tensors = [files[part].get_tensor(part) for part in parts]
+        for (part, rows), tensor in zip(parts.items(), tensors, strict=True):
+            require(tensor.shape == expected[rows].shape, f"{part} in --model {source} does not fit its config.json")
+        return torch.cat(tensors)
+
+    try:
+        names = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else ["model.safetensors"]
+        files = {key: file for name in set(names) for file in [safe_open(folder / name, "pt")] for key in file.keys()}  # noqa: SIM118
+        return model.fill(read)
+    except (OSError, ValueError, KeyError, SafetensorError) as error:
+        raise UserError(f"the safetensors weights of --model {source} are missing or damaged: {error}") from error
+
+
+def tiny(vocab: int, eos: int, seed: int, device: torch.device, dtype: torch.dtype) -> Transformer:
+    """A two-layer model from scratch."""
+    config: Config = LlamaConfig.from_dict(
+        {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+        | {"vocab_size": vocab, "max_position_embeddings": 8192, "bos_token_id": None, "eos_token_id": eos}
+        | {"architectures": ["LlamaForCausalLM"]}
+    )
+    model, generator = Transformer(config, vocab, device, dtype), torch.Generator().manual_seed(seed)
+
+    def initial(name: str) -> Tensor:
+        shape = model.get_parameter(name).shape
+        return torch.ones(shape) if len(shape) == 1 else torch.randn(shape, generator=generator) * 0.05
+
+    return model.fill(initial)
+
+
+def tensors(model: Transformer) -> Iterator[tuple[str, Tensor]]:
+    """The weights under Hugging Face's names. Every process of a sharded model must read them all."""
+    for name, _ in Transformer(model.config, model.vocab, model.device, model.dtype).named_parameters():
+        weight = model.weight(name)
+        for part, rows in stored_as(name, model.config).items():
+            yield part, weight[rows].to("cpu", torch.float32, copy=True)
+
+
+def save(config: Config, weights: dict[str, Tensor], folder: Path) -> None:
+    config = deepcopy(config)
+    config.dtype = torch.float32  # or transformers would round the training away on loading
+    config.save_pretrained(folder)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})

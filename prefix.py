@@ -1,0 +1,200 @@
+"""The prefix tree, and attention over it. Generation and the update both use this file.
+
+A step's prompts repeat each other, so they are stored as a tree and each node is computed once.
+One mask over the whole tree would cost nodes squared. Instead, neighbouring nodes are put into
+blocks, and a block's keys are only its members' ancestors. Blocks of like size share a kernel call.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+Ids = tuple[int, ...]
+Ints = NDArray[np.int64]
+NEVER = 2**15 - 1  # the lag of a key that is no ancestor
+
+
+class Span(NamedTuple):
+    """The nodes from the root down. Those from depth `start` on are to be computed."""
+
+    path: Ints
+    start: int
+
+
+class Tree:
+    """Nodes are numbered as they are added. Adding sorted sequences numbers them depth first."""
+
+    def __init__(self) -> None:
+        self.tokens: list[int] = []
+        self.children: dict[tuple[int, int], int] = {}
+        self.paths: dict[Ids, Ints] = {}
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def add(self, ids: Ids, known: int = 0) -> Span:
+        """Add a sequence; the span starts at its first new node. `ids[:known]` may have been added."""
+        if ids in self.paths:
+            return Span(self.paths[ids], len(ids))
+        head = self.paths.get(ids[:known], np.empty(0, np.int64))
+        node, tail, before = int(head[-1]) if len(head) else -1, [], len(self)
+        for token in ids[len(head) :]:
+            node = self.children.setdefault((node, token), len(self.tokens))
+            if node == len(self.tokens):
+                self.tokens.append(token)
+            tail.append(node)
+        path = self.paths[ids] = np.concatenate([head, np.array(tail, np.int64)])
+        return Span(path, len(ids) - (len(self) - before))
+
+
+def shared_length(a: Ids, b: Ids) -> int:
+    """The length of the common prefix, by bisection, since tuples compare at C speed."""
+    low, high = 0, min(len(a), len(b))
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if a[low:middle] == b[low:middle] else (low, middle - 1)
+    return low
+
+
+def subtrees(sequences: list[Ids], budget: int, extra: list[int] | None = None) -> list[slice]:
+    """Cut sorted sequences into runs of at most `budget` nodes, each sequence adding its `extra`.
+
+    A sequence that is over the budget on its own gets a run to itself.
+    """
+    cuts, size = [0], 0
+    for i, ids in enumerate(sequences):
+        alone = len(ids) + (extra[i] if extra else 0)
+        added = alone - (shared_length(sequences[i - 1], ids) if i else 0)
+        if i and added and size + added > budget:
+            cuts.append(i)
+            size, added = 0, alone
+        size += added
+    return [slice(a, b) for a, b in zip(cuts, [*cuts[1:], len(sequences)], strict=True) if a < b]
+
+
+@dataclass
+class Block:
+    first: int  # index of its first query; the others follow it
+    queries: int = 0
+    keys: int = 0
+    pieces: list[tuple[Ints, int, int, int]] = field(default_factory=list)  # path, shared, start, stop
+
+
+class Blocks:
+    """A plan for attention, in which each node of `spans` sees its ancestors and itself.
+
+    When decoding, each path ends in `ahead` more places, which come into view one per step.
+    """
+
+    def __init__(self, spans: list[Span], device: torch.device, ahead: int | None = None) -> None:
+        # Costs are in query-key pairs. Fetching a key costs as much as `fetch` queries looking at it:
+        # less when decoding, which gathers keys once for many steps, and more on a GPU.
+        fetch = (12 if ahead is None else 3) * (1 if device.type == "cpu" else 8)
+        blocks = cut(spans, ahead or 0, fetch)
+        rows, keys, back = [], [], np.empty(sum(block.queries for block in blocks), np.int64)
+        self.lags: list[Tensor] = []  # per batch, [blocks, Q, K]: steps until the query sees the key
+        placed = 0
+        for batch in batches(blocks, fetch):
+            q = max(block.queries for block in batch)
+            k = -(-max(block.keys for block in batch) // 16) * 16  # fused kernels want aligned masks
+            lag, nodes = np.full((len(batch), q, k), NEVER, np.int16), np.zeros((len(batch), k), np.int64)
+            for i, block in enumerate(batch):
+                lay_out(block, lag[i], nodes[i])
+                rows.append(block.first + np.minimum(np.arange(q), block.queries - 1))
+                back[block.first : block.first + block.queries] = placed + np.arange(block.queries)
+                placed += q
+            keys.append(nodes.ravel())
+            self.lags.append(torch.from_numpy(lag).to(device))
+        self.rows = torch.from_numpy(np.concatenate(rows)).to(device)  # the query in each padded place
+        self.back = torch.from_numpy(back).to(device)  # the place of each query
+        self.keys = torch.from_numpy(np.concatenate(keys)).to(device)  # the node in each key's place
+        self.step: Tensor | int = 0
+        self.masks: list[Tensor] = []  # made by the first layer, for all
+
+    def advance(self, step: Tensor) -> None:
+        self.step, self.masks = step, []
+
+    def attend(self, q: Tensor, kv: Tensor) -> Tensor:
+        """q is [queries, heads, D]; kv is [len(self.keys), 2 * kv_heads, D], gathered by `self.keys`."""
+        kv_heads, size = kv.shape[1] // 2, q.shape[2]
+        group = q.shape[1] // kv_heads
+        if not self.masks:
+            masks = [torch.where(lag <= self.step, 0.0, -torch.inf).to(q.dtype) for lag in self.lags]
+            self.masks = [mask[:, None].repeat(1, 1, group, 1) for mask in masks]
+        qs = q.index_select(0, self.rows).split([lag.shape[0] * lag.shape[1] for lag in self.lags])
+        kvs = kv.split([lag.shape[0] * lag.shape[2] for lag in self.lags])
+        outputs = []
+        for queries, both, mask in zip(qs, kvs, self.masks, strict=True):
+            n = len(mask)
+            # Heads that share a key head pose as more queries, so keys are never expanded per head.
+            queries = queries.view(n, -1, kv_heads, group, size).permute(0, 2, 3, 1, 4).flatten(2, 3)
+            k, v = (half.transpose(1, 2) for half in both.view(n, -1, 2, kv_heads, size).unbind(2))
+            out = F.scaled_dot_product_attention(queries, k, v, mask)  # [blocks, kv_heads, group * Q, D]
+            outputs.append(out.unflatten(2, (group, -1)).permute(0, 3, 1, 2, 4).reshape(-1, kv_heads * group * size))
+        return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, self.back)
+
+
+def cut(spans: list[Span], ahead: int, fetch: int) -> list[Block]:
+    """Walk the spans in short pieces. A piece joins the block before it if that is cheaper."""
+    blocks, previous, longest = [Block(0)], np.empty(0, np.int64), 4 * fetch
+    for nodes, first in spans:
+        for start in range(first, len(nodes) - ahead, longest):
+            stop = min(start + longest, len(nodes) - ahead)
+            path, block, queries = nodes[: stop + ahead], blocks[-1], stop - start
+            overlap = min(len(path), len(previous))
+            shared = int(np.count_nonzero(path[:overlap] == previous[:overlap]))
+            together = (block.queries + queries + fetch) * (block.keys + len(path) - shared)
+            if together > (block.queries + fetch) * block.keys + (queries + fetch) * len(path):
+                block, shared = Block(block.first + block.queries), 0
+                blocks.append(block)
+            block.pieces.append((path, shared, start, stop))
+            block.queries += queries
+            block.keys += len(path) - shared
+            previous = path
+    return blocks
+
+
+def batches(blocks: list[Block], fetch: int) -> list[list[Block]]:
+    """Group blocks for one kernel call each, wherever padding costs less than another call."""
+    groups: list[list[Block]] = []
+    widths: list[int] = []
+    for block in sorted(blocks, key=lambda block: -block.keys):
+        padding = [
+            (max(q, block.queries) + fetch) * group[0].keys * (len(group) + 1)
+            - (q + fetch) * group[0].keys * len(group)
+            - (block.queries + fetch) * block.keys
+            for group, q in zip(groups, widths, strict=True)
+        ]
+        if padding and min(padding) < 200 * fetch + block.queries * block.keys // 8:
+            best = padding.index(min(padding))
+            groups[best].append(block)
+            widths[best] = max(widths[best], block.queries)
+        else:
+            groups.append([block])
+            widths.append(block.queries)
+    return groups
+
+
+def lay_out(block: Block, lag: NDArray[np.int16], nodes: Ints) -> None:
+    """Fill in a block's key nodes [K] and lags [Q, K]."""
+    row, used, columns = 0, 0, np.empty(0, np.int64)
+    for path, shared, start, stop in block.pieces:
+        new = len(path) - shared
+        nodes[used : used + new] = path[shared:]
+        columns = np.concatenate([columns[:shared], np.arange(used, used + new)])  # where the path's keys are
+        lag[row : row + stop - start, columns] = np.maximum(np.arange(len(path)) - np.arange(start, stop)[:, None], 0)
+        row, used = row + stop - start, used + new
+    lag[row:, 0] = 0  # a padding query must see something, or its softmax is NaN
+
+
+def inputs(tree: Tree, spans: list[Span], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """The nodes that `spans` compute, in order, with their tokens and positions."""
+    nodes = np.concatenate([path[start:] for path, start in spans])
+    positions = np.concatenate([np.arange(start, len(path)) for path, start in spans])
+    tokens = [tree.tokens[node] for node in nodes.tolist()]
+    return torch.from_numpy(nodes).to(device), torch.tensor(tokens, device=device), torch.from_numpy(positions).to(device)

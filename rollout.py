@@ -1,0 +1,172 @@
+"""Meta-episodes: episodes, reflections and memory.
+
+`meta_episode` is a plain generator that yields a request and is sent the reply. `drive` steps all
+the live ones together, so that the model sees batches.
+"""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Generator, Hashable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from envs import Ask, Game, Luck
+from generate import Reply, Request
+from population import Task
+from prefix import Ids
+from prompts import Prompter, Record, match_action, result
+
+if TYPE_CHECKING:
+    from chat import Chat
+    from train import Args
+
+
+@dataclass(slots=True)
+class Turn:
+    kind: str  # "action" or "reflection"
+    episode: int  # from 0; a reflection has the number of the episode that it looks back on
+    prompt: Ids = ()
+    reply: Reply = Reply()
+    choices: tuple[Ids, ...] = ()  # the replies that were allowed, if they were limited
+    anchor: Hashable = None
+    valid: bool = True
+    penalty: float = 0.0
+    dropped: int = 0  # parts of the memory that did not fit in the prompt
+    advantage: float = 0.0
+
+    @property
+    def serves(self) -> int:
+        """The first episode that this turn can affect."""
+        return self.episode + (self.kind == "reflection")
+
+
+@dataclass(slots=True)
+class MetaEpisode:
+    task: Task
+    rewards: list[float] = field(default_factory=list)
+    successes: list[bool] = field(default_factory=list)
+    turns: list[Turn] = field(default_factory=list)
+
+
+Play = Generator[Request, Reply, MetaEpisode]
+Policy = Callable[[list[Request]], list[Reply]]
+
+
+def meta_episode(game: Game, task: Task, prompter: Prompter, luck: Luck, seed: int, reflection_seed: int) -> Play:
+    args, meta, deal = prompter.args, MetaEpisode(task), task.deal
+    memory: list[Ids] = []
+    for n in range(args.episodes):
+        if n and args.deal == "fresh":
+            deal = luck.below(game.DEALS)
+        episode, action, log = game.play(task.member.opponent, task.seat, deal, luck), None, []
+        while isinstance(seen := advance(episode, action), Ask):
+            log.append(prompter.chat.encode(seen.text))
+            turn = Turn("action", n, anchor=seen.anchor)
+            turn.prompt, turn.dropped = prompter.prompt(memory, n, log, seen.actions)
+            action, words = yield from act(turn, seen.actions, prompter, seed + len(meta.turns))
+            log[-1] += words
+            meta.turns.append(turn)
+        meta.rewards.append(float(seen.reward))
+        meta.successes.append(seen.success)
+        if n == args.episodes - 1 or (args.stop_at_success and seen.success):
+            break
+
+        log.append(prompter.chat.encode(result(seen)))
+        lesson: Ids = ()
+        if args.memory in ("both", "reflections"):
+            turn = Turn("reflection", n)
+            turn.prompt, turn.dropped = prompter.prompt(memory, n, log, ())
+            lesson = yield from reflect(turn, prompter, reflection_seed + n)
+            meta.turns.append(turn)
+        if args.memory != "none":
+            record = Record(prompter.heading(n), sum(log, ()), lesson)
+            memory = [*memory, prompter.remembered(record)][-args.memory_size :]
+    return meta
+
+
+def advance(generator: Generator[Any, Any, Any], value: Any) -> Any:
+    """What a generator yields next, or what it returns."""
+    try:
+        return generator.send(value)
+    except StopIteration as stop:
+        return stop.value
+
+
+def act(turn: Turn, actions: tuple[str, ...], prompter: Prompter, seed: int) -> Generator[Request, Reply, tuple[str | None, Ids]]:
+    """The action, or None for an invalid one, and its tokens for the log."""
+    if prompter.think:
+        action = match_action((yield from think(turn, "action", prompter, seed)), actions)
+        if action is None:
+            turn.valid, turn.penalty = False, turn.penalty + prompter.args.invalid_cost
+        return action, prompter.chat.encode(f" {action or 'make no valid move'}")
+    turn.choices = prompter.choices(actions)
+    turn.reply = yield Request(turn.prompt, seed, choices=turn.choices)
+    return actions[turn.choices.index(turn.reply.ids)], turn.reply.ids
+
+
+def reflect(turn: Turn, prompter: Prompter, seed: int) -> Generator[Request, Reply, Ids]:
+    """The tokens to remember."""
+    if prompter.think:
+        text = yield from think(turn, "reflection", prompter, seed)
+        if text is None:
+            turn.valid, turn.penalty = False, turn.penalty + prompter.args.invalid_cost
+        return prompter.chat.encode(f" {text}") if text else ()
+    stop = prompter.chat.line_ends
+    turn.reply = yield Request(turn.prompt, seed, prompter.args.reflection_tokens, stop)
+    return turn.reply.ids[:-1] if turn.reply.ids[-1] in stop else turn.reply.ids
+
+
+def think(turn: Turn, tag: str, prompter: Prompter, seed: int) -> Generator[Request, Reply, str | None]:
+    """Free text, which costs nothing up to half its limit and `length_cost` at the limit."""
+    limit = prompter.args.reply_tokens
+    turn.reply = yield Request(turn.prompt, seed, limit, prompter.chat.eos)
+    turn.penalty = prompter.args.length_cost * max(0.0, 2 * len(turn.reply.ids) / limit - 1)
+    return prompter.tagged(turn.reply.ids, tag)
+
+
+def drive(plays: list[Play], policy: Policy) -> list[MetaEpisode]:
+    states = [advance(play, None) for play in plays]
+    while live := [i for i, state in enumerate(states) if isinstance(state, Request)]:
+        # Choices are quick. Serving them first lets those who write free text do it in one batch.
+        live = [i for i in live if states[i].choices] or live
+        for i, reply in zip(live, policy([states[i] for i in live]), strict=True):
+            states[i] = advance(plays[i], reply)
+    return states
+
+
+def start_groups(game: Game, tasks: list[Task], prompter: Prompter, args: Args, rng: random.Random) -> list[Play]:
+    """`group_size` meta-episodes of each task, not yet played.
+
+    With `--reflection-draws K`, reflections take their dice from K streams. Each is still a sample
+    of the policy, but meta-episodes with the same past and stream write the same one. They stay on
+    one branch of the tree, and their actions are compared with the reflection held equal.
+    """
+    streams = [rng.getrandbits(62) for _ in range(args.reflection_draws)]
+    plays = []
+    for task in tasks:
+        for i in range(args.group_size):
+            luck, seed, own = Luck(rng.getrandbits(62)), rng.getrandbits(62), rng.getrandbits(62)
+            plays.append(meta_episode(game, task, prompter, luck, seed, streams[i % len(streams)] if streams else own))
+    return plays
+
+
+def transcript(meta: MetaEpisode, chat: Chat) -> dict[str, Any]:
+    turns = [
+        {
+            "kind": turn.kind,
+            "episode": turn.episode,
+            "prompt": chat.decode(turn.prompt),
+            "reply": chat.decode(turn.reply.ids),
+            "prompt_ids": turn.prompt,
+            "reply_ids": turn.reply.ids,
+            "logprobs": turn.reply.logprobs,
+            "valid": turn.valid,
+            "penalty": turn.penalty,
+            "advantage": turn.advantage,
+        }
+        | ({"choices": [chat.decode(ids) for ids in turn.choices], "choice_ids": turn.choices} if turn.choices else {})
+        for turn in meta.turns
+    ]
+    member, seat, deal = meta.task
+    return {"opponent": member.name, "seat": seat, "deal": deal, "rewards": meta.rewards, "turns": turns}

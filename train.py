@@ -1,0 +1,313 @@
+"""Train a language model to adapt to an unknown opponent: `python train.py --env poker --pop-size 8`.
+
+The arguments come first, then `train_step`, which is the whole algorithm, then the loop around it.
+torch is imported inside the functions, so that `--help` and a bad flag answer at once.
+"""
+
+from __future__ import annotations
+
+import random
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import advantage
+import cli
+import envs
+import population
+import runs
+from errors import UserError, one_line, require
+
+if TYPE_CHECKING:
+    from torch.optim import Optimizer
+
+    from agent import Agent
+    from loss import Reference
+
+
+@dataclass(frozen=True)
+class Args:
+    """Train a language model to play several episodes against one unknown opponent, and to be best in the last."""
+
+    env: str = "poker"
+    """The game."""
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """A Hugging Face id or folder (Llama, Qwen2, Qwen3), or `tiny`, which has its own defaults and needs no network."""
+    steps: int = 60
+    """Train until this step."""
+    seed: int = 0
+    """Fixes tasks, sampling and new weights."""
+    out: Path | None = None
+    """The run folder, which must be new or empty. By default, the next free runs/ENV-N."""
+    resume: Path | None = None
+    """Continue the run in this folder."""
+    preset: Literal["paper"] | None = None
+    """Start from the paper's settings. Other flags override them."""
+
+    pop_size: int = 8
+    """How many of the game's opponents are in the pool."""
+    opponents: tuple[str, ...] = ()
+    """The pool, as names or specs, in place of --pop-size."""
+    weights: tuple[float, ...] = ()
+    """How often each opponent is drawn. By default, evenly."""
+    seat: Literal["both", "first", "second"] = "both"
+    """Where the agent sits."""
+    deal: Literal["replay", "fresh"] = "replay"
+    """Whether each episode replays the same deal."""
+    episodes: int = 3
+    """Episodes in a meta-episode."""
+    stop_at_success: bool = False
+    """End a meta-episode at its first success."""
+
+    memory: Literal["both", "reflections", "history", "none"] = "both"
+    """What crosses episodes: the model's reflections, the record of what it saw, both or nothing."""
+    memory_size: int = 5
+    """How many of the newest episodes are remembered."""
+    style: Literal["choose", "think"] = "choose"
+    """Sample among the legal actions, or reason freely and then give a tagged answer."""
+    reflection_tokens: int = 8
+    """The longest reflection in the choose style. The model may end it sooner."""
+    reflection_draws: int = 2
+    """Streams of dice that a step's reflections share, so that equal pasts share tokens. 0 gives each its own."""
+    reply_tokens: int = 256
+    """The longest reply in the think style."""
+    prompt_tokens: int = 4096
+    """The longest prompt. Past it, or past the model's context, the oldest memory is dropped and counted."""
+    temperature: float = 1.0
+    """For sampling in training."""
+    top_k: int = 0
+    """Sample among this many likeliest tokens; 0 is all."""
+    top_p: float = 1.0
+    """Sample among the likeliest tokens that have this much probability."""
+
+    groups: int = 96
+    """Tasks in a step."""
+    group_size: int = 4
+    """Meta-episodes on each task."""
+    returns: Literal["differential", "final", "cumulative", "single"] = "differential"
+    """Pay each episode its improvement, only the last, each its reward, or each its reward with nothing carried back."""
+    gamma_step: float = 0.95
+    """The discount per turn."""
+    gamma_traj: float = 0.6
+    """The discount per episode."""
+    estimator: Literal["gigpo", "grpo", "reinforce"] = "gigpo"
+    """The baseline: by group and by anchor, by group alone, or a running mean."""
+    anchor: Literal["across", "episode"] = "across"
+    """Whether GiGPO pools an observation across episodes."""
+    norm: Literal["agent", "global", "none"] = "agent"
+    """Keep the mean and deviation of returns per opponent, over the whole batch, or not at all."""
+    rescale: bool = True
+    """Divide advantages by that deviation."""
+    reward_scale: float = 1.0
+    """Multiplies rewards in the returns, which sets their size against the penalties."""
+    invalid_cost: float = 0.5
+    """The penalty on a think-style reply with no valid answer."""
+    length_cost: float = 0.0
+    """The penalty on a think-style reply at its limit. It falls to 0 at half the limit."""
+
+    lr: float = 1e-4
+    """AdamW's peak learning rate."""
+    betas: tuple[float, float] = (0.8, 0.99)
+    """AdamW's."""
+    weight_decay: float = 0.0
+    """AdamW's."""
+    grad_norm: float = 1.0
+    """The gradient is clipped to this length."""
+    warmup_steps: int = 0
+    """The learning rate rises over this many steps."""
+    decay_steps: int = 60
+    """Exploration falls to its floor over this many steps, and the learning rate over their second half."""
+    lr_floor: float = 0.2
+    """The last learning rate, as a share of --lr."""
+    explore: float = 0.2
+    """The first step's exploration budget: the weight of KL(uniform, policy) over the legal actions."""
+    explore_floor: float = 0.1
+    """The last exploration budget, as a share of --explore."""
+    entropy: float = 0.0
+    """The weight of an entropy bonus on every trained token."""
+    kl: float = 0.0
+    """The weight of the KL to the starting model."""
+    reflection_weight: float = 0.1
+    """The weight of a reflection's token in the loss, where an action's is 1."""
+    minibatch: int = 0
+    """Turns per optimiser step; 0 is the whole batch."""
+    clip: float = 0.2
+    """How far the probability ratio may move within a step."""
+    dual_clip: float = 3.0
+    """The ratio's cap where the advantage is negative."""
+    lora: int = 0
+    """Train adapters of this rank; 0 trains every weight."""
+
+    eval_tasks: int = 256
+    """Meta-episodes per evaluation, where it cannot be exact."""
+    eval_temperature: float = 0.0
+    """For evaluation; 0 is greedy."""
+    eval_top_k: int = 0
+    """For evaluation."""
+    eval_top_p: float = 1.0
+    """For evaluation."""
+
+    device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
+    """The first of these that there is."""
+    dtype: Literal["auto", "bf16", "fp32"] = "auto"
+    """For computing: bf16 where the hardware is fast at it. Trained weights are always fp32."""
+    token_budget: int = 1024
+    """Tokens per forward and backward pass. It bounds memory and does not change the gradient."""
+    cache_tokens: int = 65536
+    """Tokens whose keys and values generation may hold."""
+    recompute: bool = False
+    """Activation checkpointing: far less memory, for a second forward pass."""
+    shard: bool = False
+    """Under torchrun, split the layers and their optimiser state across processes (FSDP2)."""
+    save_minutes: float = 5.0
+    """Time between checkpoints; 0 saves at every step."""
+
+
+TINY = {"steps": 300, "decay_steps": 300, "lr": 2e-3, "token_budget": 16384}
+THINK = {"groups": 8, "group_size": 8, "reflection_draws": 0, "reflection_weight": 1.0, "lr": 2e-5, "eval_tasks": 96}
+PAPER = {
+    **{"model": "Qwen/Qwen3-4B", "steps": 150, "groups": 16, "group_size": 8, "minibatch": 64},
+    **{"style": "think", "memory": "reflections", "stop_at_success": True, "reply_tokens": 4096, "temperature": 1.0},
+    **{"opponents": ("conservative", "aggressive", "intermediate"), "weights": (0.3, 0.3, 0.4)},
+    **{"rescale": False, "reward_scale": 5.0, "length_cost": 2.0, "reflection_draws": 0, "reflection_weight": 1.0},
+    **{"lr": 1e-6, "lr_floor": 1.0, "warmup_steps": 0, "betas": (0.9, 0.999), "weight_decay": 0.01},
+    **{"explore": 0.0, "entropy": 0.001, "kl": 0.1, "token_budget": 8192, "recompute": True},
+    **{"eval_temperature": 0.7, "eval_top_k": 20, "eval_top_p": 0.8, "eval_tasks": 128},
+}
+MAY_CHANGE = {"resume", "steps", "device", "dtype", "token_budget", "cache_tokens", "recompute", "shard", "save_minutes"}
+
+
+def resolve(given: dict[str, Any], run: Path | None = None) -> Args:
+    """Lay the flags that were given over a saved run's, or else over the defaults that suit them."""
+    if run:
+        base = {name: tuple(x) if isinstance(x, list) else x for name, x in runs.read_config(run).items()}
+        unknown = base.keys() - asdict(Args()).keys()
+        require(not unknown, f"{run / 'config.json'} has unknown settings: {', '.join(sorted(unknown))}")
+    else:
+        base = (THINK if given.get("style") == "think" else {}) | (TINY if given.get("model") == "tiny" else {})
+        base |= PAPER if given.get("preset") else {}
+    if given.keys() & {"opponents", "pop_size"}:  # a new pool replaces the old one whole
+        base |= {"opponents": (), "weights": ()}
+    values = base | given
+    if values.get("opponents"):
+        size = len(values["opponents"])
+        require(given.get("pop_size", size) == size, "--pop-size and --opponents disagree: give only one")
+        values["pop_size"] = size
+    if values.get("model", "tiny") != "tiny" and Path(values["model"]).is_dir():
+        values["model"] = str(Path(values["model"]).resolve())
+    return checked(Args(**values))
+
+
+def checked(args: Args) -> Args:
+    cli.check_range(args, "pop_size episodes memory_size groups group_size decay_steps token_budget cache_tokens", 1)
+    cli.check_range(args, "reflection_tokens reply_tokens prompt_tokens eval_tasks dual_clip", 1)
+    cli.check_range(args, "steps reflection_draws top_k invalid_cost length_cost lr weight_decay warmup_steps explore", 0)
+    cli.check_range(args, "entropy kl reflection_weight minibatch lora eval_temperature eval_top_k save_minutes", 0)
+    cli.check_range(args, "gamma_step gamma_traj lr_floor explore_floor", 0, 1)
+    cli.check_range(args, "temperature reward_scale grad_norm clip weights", 0, above=True)
+    cli.check_range(args, "top_p eval_top_p", 0, 1, above=True)
+    cli.check_range(args, "betas", 0, 0.99999)
+    cli.check_range(args, "seed", 0, 2**63)
+    alone = args.group_size == 1 and args.estimator != "reinforce"
+    require(not alone, f"--group-size 1 leaves --estimator {args.estimator} nothing to compare: raise it, or use reinforce")
+    population.from_args(envs.load(args.env), args)
+    return args
+
+
+def train_step(
+    agent: Agent, reference: Reference | None, optimizer: Optimizer, stats: advantage.Stats, args: Args, step: int
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Draw tasks, roll out, score, update. Returns the step's metrics and one of its transcripts."""
+    import distributed
+    import metrics
+    import rollout
+    from generate import Sampler, Sampling
+    from update import update
+
+    game, rng, start = envs.load(args.env), random.Random(f"train {args.seed} {step}"), time.perf_counter()
+    tasks = population.draw_tasks(game, population.from_args(game, args), args.seat, args.groups, rng)
+
+    sampler = Sampler(agent.model, Sampling(args.temperature, args.top_k, args.top_p), args.cache_tokens)
+    plays = rollout.start_groups(game, tasks, agent.prompter, args, rng)
+    metas = distributed.gather(rollout.drive(distributed.share(plays), sampler))
+    played = {"rollout_tokens": sum(distributed.gather([sampler.computed])), "rollout_seconds": time.perf_counter() - start}
+    del sampler  # its weights and cache make room for the update
+
+    groups = [metas[i : i + args.group_size] for i in range(0, len(metas), args.group_size)]
+    advantage.assign(groups, stats, args)
+
+    learned = update(agent.model, reference, optimizer, [turn for meta in metas for turn in meta.turns], args, step)
+
+    row = {"step": step + 1} | metrics.of_groups(groups, args.episodes) | learned | played
+    return row | {"seconds": time.perf_counter() - start}, rollout.transcript(rng.choice(metas), agent.prompter.chat)
+
+
+def train(args: Args) -> None:
+    from tqdm import tqdm
+
+    import agent as agents
+    import checkpoint
+    import distributed
+    import eval as evaluation
+    from update import make_optimizer
+
+    game, first = envs.load(args.env), distributed.RANK == 0
+    require(distributed.WORLD > 1 or not args.shard, "--shard needs several processes: launch with torchrun, or --no-shard")
+    # A resumed run needs its starting model only as the base of adapters or of the KL.
+    standalone = args.resume and (args.resume / "state.pt").exists() and not (args.lora or args.kl)
+    agent = agents.load(str(args.resume / "model") if args.resume and standalone else args.model, game, args, training=True)
+
+    with distributed.joined(agent.model.device), checkpoint.opened(args) as run:
+        reference = agents.make_trainable(agent.model, args)
+        optimizer = make_optimizer(agent.model, args)
+        step, stats = checkpoint.restore(run, agent.model, optimizer, args)
+        if step == 0:
+            checkpoint.save(run, agent, optimizer, step, stats, args)
+
+        def evaluate() -> None:
+            report = {"step": step} | evaluation.evaluate(agent, game, args, population.from_args(game, args))[0]
+            if first:
+                print(f"\nAt step {step}\n{evaluation.table(report)}\n", flush=True)
+                runs.write_json(run / "eval.json", report)
+
+        evaluate()
+        saved = time.monotonic()
+        with checkpoint.ctrl_c() as pressed, tqdm(total=args.steps, initial=step, disable=not first, unit="step") as bar:
+            while step < args.steps:
+                row, transcript = train_step(agent, reference, optimizer, stats, args, step)
+                step += 1
+                if first:
+                    runs.append(run / "metrics.jsonl", row)
+                    runs.append(run / "transcripts.jsonl", {"step": step} | transcript)
+                rewards = " ".join(f"{x:+.2f}" for x in row["reward_by_episode"] if x is not None)
+                bar.set_postfix_str(f"{game.UNIT} by episode {rewards}", refresh=False)
+                bar.update()
+                stop = distributed.anyone(pressed.is_set())
+                if stop or step == args.steps or distributed.anyone(time.monotonic() - saved >= 60 * args.save_minutes):
+                    checkpoint.save(run, agent, optimizer, step, stats, args)
+                    saved = time.monotonic()
+                if stop:
+                    raise KeyboardInterrupt
+        optimizer.state.clear()
+        evaluate()
+        if first:
+            print(f"The run is in {run}")
+
+
+def main() -> None:
+    with one_line():
+        given = cli.given(Args)
+        if run := given.get("resume"):
+            saved = resolve({}, run)
+            for name in sorted(given.keys() - MAY_CHANGE):
+                if given[name] != getattr(saved, name) and (name, given[name]) != ("out", run):
+                    raise UserError(f"--resume cannot change {cli.flag(name)}: start a new run with --model {run / 'model'}")
+            given = {name: given[name] for name in given.keys() & MAY_CHANGE}
+        elif given.get("out"):
+            runs.check_unused(given["out"])
+        train(resolve(given, run))
+
+
+if __name__ == "__main__":
+    main()
