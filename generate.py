@@ -17,11 +17,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from errors import if_out_of_memory, require
 from model import Transformer, head_size
-from prefix import Blocks, Ids, Span, Tree, inputs, subtrees
+from prefix import Blocks, Ids, Span, Tree, inputs, places, subtrees
 
 # Longer bursts regroup less often, but a finished row idles until its burst ends.
 BURST = {"cpu": 16, "mps": 32, "cuda": 128}
@@ -179,10 +180,10 @@ class Sampler:
 
     def prefill(self, spans: list[Span]) -> Tensor:
         nodes, tokens, positions = inputs(self.tree, spans, self.model.device)
-        blocks = Blocks(spans, self.model.device)
+        blocks = Blocks(spans, self.model)
 
         def attend(layer: int, q: Tensor, kv: Tensor) -> Tensor:
-            return blocks.attend(q, self.cache[layer].index_copy_(0, nodes, kv).index_select(0, blocks.keys))
+            return blocks.attend(q, blocks.gather(self.cache[layer].index_copy_(0, nodes, kv)))
 
         self.computed += len(nodes)
         return self.model(tokens, positions, attend)
@@ -207,9 +208,10 @@ class Sampler:
         texts = [request.prompt + reply.ids for request, reply in live.items()]
         future = np.arange(-rows * steps, 0).reshape(rows, steps)  # stand-ins for the nodes to come
         spans = [Span(np.concatenate([self.tree.add(ids[:-1]).path, future[i]]), len(ids) - 1) for i, ids in enumerate(texts)]
-        blocks = Blocks(spans, device, ahead=steps - 1)
-        places = blocks.keys.argsort()[: rows * steps].view(rows, steps)  # of the stand-ins among the keys
-        buffers = [layer.index_select(0, blocks.keys.clamp(min=0)) for layer in self.cache]
+        blocks = Blocks(spans, model, ahead=steps - 1)
+        slots = places(blocks.keys, blocks.keys < 0).view(rows, steps, -1)  # [rows, steps, 2 * kv_heads]
+        blocks.keys.clamp_(min=0)  # a stand-in is masked until it is written, but must be finite
+        buffers = [blocks.gather(layer) for layer in self.cache]
 
         # All that a step reads or writes is a tensor at a fixed address, as a CUDA graph requires.
         t = torch.zeros(1, dtype=torch.long, device=device)
@@ -217,12 +219,16 @@ class Sampler:
         position = torch.tensor([len(ids) - 1 for ids in texts], device=device)
         draws = [[uniform(r.seed, len(reply.ids) + i) for i in range(steps)] for r, reply in live.items()]
         dice = torch.tensor(draws, device=device)
-        tokens, logprobs = torch.zeros_like(places), torch.zeros_like(dice)
+        tokens, logprobs = torch.zeros_like(dice, dtype=torch.long), torch.zeros_like(dice)
 
         def step() -> None:
             blocks.advance(t)
-            place = places.index_select(1, t)[:, 0]
-            hidden = model(token, position + t, lambda i, q, kv: blocks.attend(q, buffers[i].index_copy_(0, place, kv)))
+            slot = slots.index_select(1, t).flatten()
+
+            def attend(layer: int, q: Tensor, kv: Tensor) -> Tensor:
+                return blocks.attend(q, buffers[layer].index_copy_(0, slot, kv.flatten(0, 1)))
+
+            hidden = model(token, position + t, attend)
             logp, weights = self.sampling.weights(model.logits(hidden))
             sums = weights.cumsum(1)
             pick = torch.searchsorted(sums, dice.index_select(1, t) * sums[:, -1:], right=True).clamp(max=model.vocab - 1)
@@ -242,9 +248,9 @@ class Sampler:
             path, start = self.tree.add(texts[i] + tuple(new[: n - 1]), known=len(texts[i]) - 1)
             nodes += path[start:].tolist()
             sources += range(i * steps + n - (len(path) - start), i * steps + n)
-        target, source = torch.tensor(nodes, dtype=torch.long, device=device), places.flatten()[sources]
+        target, source = torch.tensor(nodes, dtype=torch.long, device=device), slots.flatten(0, 1)[sources]
         for layer, buffer in zip(self.cache, buffers, strict=True):
-            layer.index_copy_(0, target, buffer.index_select(0, source))
+            layer.index_copy_(0, target, F.embedding(source, buffer))
         return results
 
 

@@ -126,10 +126,10 @@ def backward(
     tree, spans, chunks = lay_out(turns, model, args)
     spans = spans or [tree.add((0,))]  # a process with no work must still keep step with the others
     _, tokens, positions = inputs(tree, spans, model.device)
-    blocks = Blocks(spans, model.device)
+    blocks = Blocks(spans, model)
 
     def attend(_layer: int, q: Tensor, kv: Tensor) -> Tensor:
-        return blocks.attend(q, kv.index_select(0, blocks.keys))
+        return blocks.attend(q, blocks.gather(kv))
 
     if reference:
         with torch.no_grad(), reference() as start:

@@ -14,6 +14,8 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from model import Transformer
+
 Ids = tuple[int, ...]
 Ints = NDArray[np.int64]
 NEVER = 2**15 - 1  # the lag of a key that is no ancestor
@@ -89,54 +91,70 @@ class Blocks:
     """A plan for attention, in which each node of `spans` sees its ancestors and itself.
 
     When decoding, each path ends in `ahead` more places, which come into view one per step.
+    The plan is three indexes over single heads' vectors, so that one gather gives each layout.
     """
 
-    def __init__(self, spans: list[Span], device: torch.device, ahead: int | None = None) -> None:
+    def __init__(self, spans: list[Span], model: Transformer, ahead: int | None = None) -> None:
+        heads, self.kv_heads = model.config.num_attention_heads, model.config.num_key_value_heads
+        self.group, device = heads // self.kv_heads, model.device
         # Costs are in query-key pairs. Fetching a key costs as much as `fetch` queries looking at it:
         # less when decoding, which gathers keys once for many steps, and more on a GPU.
         fetch = (12 if ahead is None else 3) * (1 if device.type == "cpu" else 8)
         blocks = cut(spans, ahead or 0, fetch)
-        rows, keys, back = [], [], np.empty(sum(block.queries for block in blocks), np.int64)
+        queries, keys = [], []
         self.lags: list[Tensor] = []  # per batch, [blocks, Q, K]: steps until the query sees the key
-        placed = 0
         for batch in batches(blocks, fetch):
             q = max(block.queries for block in batch)
             k = -(-max(block.keys for block in batch) // 16) * 16  # fused kernels want aligned masks
             lag, nodes = np.full((len(batch), q, k), NEVER, np.int16), np.zeros((len(batch), k), np.int64)
+            rows = np.full((len(batch), q), -1)
             for i, block in enumerate(batch):
                 lay_out(block, lag[i], nodes[i])
-                rows.append(block.first + np.minimum(np.arange(q), block.queries - 1))
-                back[block.first : block.first + block.queries] = placed + np.arange(block.queries)
-                placed += q
-            keys.append(nodes.ravel())
+                rows[i, : block.queries] = block.first + np.arange(block.queries)
+            queries.append((rows[:, None] * heads + np.arange(heads)[:, None]).ravel())  # [blocks, heads, Q]
+            kv = np.arange(2 * self.kv_heads).reshape(2, 1, self.kv_heads, 1)
+            keys.append((nodes[:, None] * 2 * self.kv_heads + kv).ravel())  # [2, blocks, kv_heads, K]
             self.lags.append(torch.from_numpy(lag).to(device))
-        self.rows = torch.from_numpy(np.concatenate(rows)).to(device)  # the query in each padded place
-        self.back = torch.from_numpy(back).to(device)  # the place of each query
-        self.keys = torch.from_numpy(np.concatenate(keys)).to(device)  # the node in each key's place
+        sources = torch.from_numpy(np.concatenate(queries)).to(device)  # negative where it is padding
+        self.queries, self.back = sources.clamp(min=0), places(sources, sources >= 0)
+        self.keys = torch.from_numpy(np.concatenate(keys)).to(device)
         self.step: Tensor | int = 0
         self.masks: list[Tensor] = []  # made by the first layer, for all
 
     def advance(self, step: Tensor) -> None:
         self.step, self.masks = step, []
 
-    def attend(self, q: Tensor, kv: Tensor) -> Tensor:
-        """q is [queries, heads, D]; kv is [len(self.keys), 2 * kv_heads, D], gathered by `self.keys`."""
-        kv_heads, size = kv.shape[1] // 2, q.shape[2]
-        group = q.shape[1] // kv_heads
+    def gather(self, kv: Tensor) -> Tensor:
+        """From every node's keys and values [nodes, 2 * kv_heads, D] to what `attend` takes."""
+        return kv.flatten(0, 1).index_select(0, self.keys)
+
+    def attend(self, q: Tensor, gathered: Tensor) -> Tensor:
+        """[queries, heads, D] -> [queries, heads * D]."""
         if not self.masks:
             masks = [torch.where(lag <= self.step, 0.0, -torch.inf).to(q.dtype) for lag in self.lags]
-            self.masks = [mask[:, None].repeat(1, 1, group, 1) for mask in masks]
-        qs = q.index_select(0, self.rows).split([lag.shape[0] * lag.shape[1] for lag in self.lags])
-        kvs = kv.split([lag.shape[0] * lag.shape[2] for lag in self.lags])
+            self.masks = [mask[:, None].repeat(1, 1, self.group, 1) for mask in masks]
+        # Heads that share a key head pose as more queries, so keys are never expanded per head.
+        shapes = [(len(mask), self.kv_heads, mask.shape[2], mask.shape[3]) for mask in self.masks]
+        qs = q.flatten(0, 1).index_select(0, self.queries).split([n * h * rows for n, h, rows, _ in shapes])
+        kvs = gathered.split([2 * n * h * keys for n, h, _, keys in shapes])
         outputs = []
-        for queries, both, mask in zip(qs, kvs, self.masks, strict=True):
-            n = len(mask)
-            # Heads that share a key head pose as more queries, so keys are never expanded per head.
-            queries = queries.view(n, -1, kv_heads, group, size).permute(0, 2, 3, 1, 4).flatten(2, 3)
-            k, v = (half.transpose(1, 2) for half in both.view(n, -1, 2, kv_heads, size).unbind(2))
-            out = F.scaled_dot_product_attention(queries, k, v, mask)  # [blocks, kv_heads, group * Q, D]
-            outputs.append(out.unflatten(2, (group, -1)).permute(0, 3, 1, 2, 4).reshape(-1, kv_heads * group * size))
-        return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, self.back)
+        for (n, h, rows, keys), queries, kv, mask in zip(shapes, qs, kvs, self.masks, strict=True):
+            k, v = kv.view(2, n, h, keys, -1).unbind()
+            outputs.append(attention(queries.view(n, h, rows, -1), k, v, mask).flatten(0, 2))
+        return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, self.back).view(len(q), -1)
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    """On a CPU two plain products beat the fused kernel, unless long rows must be kept for backward."""
+    if q.device.type != "cpu" or q.dtype != torch.bfloat16 or (q.requires_grad and k.shape[2] > 1024):
+        return F.scaled_dot_product_attention(q, k, v, mask)
+    return ((q * q.shape[3] ** -0.5) @ k.mT).add_(mask).softmax(3) @ v
+
+
+def places(index: Tensor, wanted: Tensor) -> Tensor:
+    """Where the wanted entries of an index are, in the order of their values."""
+    where = wanted.nonzero()[:, 0]
+    return where[index[where].argsort()]
 
 
 def cut(spans: list[Span], ahead: int, fetch: int) -> list[Block]:
