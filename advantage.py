@@ -58,7 +58,9 @@ def mean(values: list[float]) -> float:
 
 def group_term(group: list[MetaEpisode], args: Args) -> list[list[float]]:
     """Each turn's episode, against the same episode in the group's other meta-episodes."""
-    scores = [[g - turn.penalty for g, turn in zip(turn_returns(meta, args, 1.0), meta.turns, strict=True)] for meta in group]
+    scores = [
+        [g - turn.penalty for g, turn in zip(turn_returns(meta, args, 1.0), meta.turns, strict=True)] for meta in group
+    ]
     by_episode = defaultdict(list)
     for meta, row in zip(group, scores, strict=True):
         own = defaultdict(list)
@@ -102,7 +104,10 @@ def observe(stats: tuple[float, float, float], rows: list[list[float]]) -> tuple
 def assign(groups: list[list[MetaEpisode]], stats: Stats, args: Args) -> None:
     """Fold this step into the running `stats`, then set every turn's `advantage`."""
     scores = [
-        [[g - turn.penalty for g, turn in zip(turn_returns(meta, args, args.gamma_step), meta.turns, strict=True)] for meta in group]
+        [
+            [g - turn.penalty for g, turn in zip(turn_returns(meta, args, args.gamma_step), meta.turns, strict=True)]
+            for meta in group
+        ]
         for group in groups
     ]
     owners = [group[0].task.member.name if args.norm == "agent" else "all" for group in groups]

@@ -38,11 +38,15 @@ def load(source: str, game: envs.Game, args: Args, training: bool = False) -> Ag
     else:
         folder, config = model.read_config(source)
         text = chat.load(folder, args.style == "think")
-        require(text.vocab <= config.vocab_size, f"the tokenizer of --model {source} has more tokens than its weights")
+        # A tokenizer class may add special tokens that the weights lack. No prompt can hold them.
+        beyond = set(range(config.vocab_size, text.vocab))
+        fits = beyond <= text.special - {*text.before, *text.after}
+        require(fits, f"the tokenizer of --model {source} has more tokens than its weights: use the one it came with")
+        vocab = text.vocab - len(beyond)
         prompter = prompts.Prompter(text, game.RULES, args, config.max_position_embeddings)
         if training:
-            check_fit(model.Transformer(config, text.vocab, device, dtype), args)
-        net = model.load(source, config, text.vocab, device, dtype)
+            check_fit(model.Transformer(config, vocab, device, dtype), args)
+        net = model.load(source, config, vocab, device, dtype)
     return Agent(net if training else net.to(device), prompter)
 
 

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable
-from datetime import date
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from errors import UserError, require
 from prefix import Ids
 
-TEMPLATE_DATE = date(2024, 7, 26)  # shown by templates that ask for today's, so that prompts never change
+# Put before a template, this hides today's date from it, so that prompts are the same on any day.
+FIXED_DATE = "{% macro strftime_now(format) %}26 Jul 2024{% endmacro %}"
 TINY_TEMPLATE = "{% for message in messages %}{{ message['content'] }}\n{% endfor %}"
 
 
@@ -45,7 +45,7 @@ class Chat:
             tokenize=False,
             add_generation_prompt=True,
             enable_thinking=self.think,
-            strftime_now=TEMPLATE_DATE.strftime,
+            chat_template=FIXED_DATE + self.tokenizer.get_chat_template(),
         )
 
     def encode_text(self, text: str) -> Ids:
@@ -84,7 +84,9 @@ def tiny(texts: list[str], think: bool) -> Chat:
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=2048, initial_alphabet=alphabet, special_tokens=["<|end|>"], show_progress=False)
+    trainer = trainers.BpeTrainer(
+        vocab_size=2048, initial_alphabet=alphabet, special_tokens=["<|end|>"], show_progress=False
+    )
     tokenizer.train_from_iterator(texts, trainer)
     wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|end|>", chat_template=TINY_TEMPLATE)
     return Chat(wrapped, think=think)

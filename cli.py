@@ -37,7 +37,7 @@ def box_as_line() -> Iterator[None]:
             if not stop.code:
                 raise
             lines = [line.strip("│| ") for line in re.sub(r"\x1b\[[0-9;]*m", "", box.getvalue()).strip().splitlines()]
-            cause = re.split(r"─{3,}|-{3,}", " ".join(lines[1:]))[0]
+            cause = next(part for part in re.split(r"[─-]{3,}", " ".join(lines[1:])) if part.strip())
             raise UserError(f"{cause.strip(' .')}; see --help") from None
 
 

@@ -136,7 +136,9 @@ def sampled(game: envs.Game, pool: list[Member], agent: Agent, policy: Policy, a
 
     rng = random.Random(f"eval {seed}")
     plays = [
-        meta_episode(game, task, agent.prompter, envs.Luck(rng.getrandbits(62)), rng.getrandbits(62), rng.getrandbits(62))
+        meta_episode(
+            game, task, agent.prompter, envs.Luck(rng.getrandbits(62)), rng.getrandbits(62), rng.getrandbits(62)
+        )
         for task in population.draw_tasks(game, pool, args.seat, args.eval_tasks, rng)
     ]
     return [(meta, 1.0) for meta in distributed.gather(drive(distributed.share(plays), policy))]
@@ -148,7 +150,9 @@ def student(n: int) -> float:
     return {2: 12.706, 3: 4.303, 4: 3.182, 5: 2.776}.get(n, series)
 
 
-def estimate(values: list[tuple[float, float]], exact: bool, share: bool = False) -> tuple[float | None, list[float] | None]:
+def estimate(
+    values: list[tuple[float, float]], exact: bool, share: bool = False
+) -> tuple[float | None, list[float] | None]:
     """The mean of (value, weight) pairs and its 95% interval: Wilson's for a `share`, else Student's."""
     n = len(values)
     if n == 0:
@@ -167,7 +171,9 @@ def estimate(values: list[tuple[float, float]], exact: bool, share: bool = False
 
 def figures(results: Weighted, exact: bool, episodes: int) -> dict[str, Any]:
     rewards = [estimate([(m.rewards[n], w) for m, w in results if n < len(m.rewards)], exact) for n in range(episodes)]
-    passes = [estimate([(any(m.successes[: n + 1]), w) for m, w in results], exact, share=True) for n in range(episodes)]
+    passes = [
+        estimate([(any(m.successes[: n + 1]), w) for m, w in results], exact, share=True) for n in range(episodes)
+    ]
     return {
         "meta_episodes": len(results),
         "reward_by_episode": [mean for mean, _ in rewards],
@@ -183,7 +189,9 @@ def summarise(results: Weighted, exact: bool, game: envs.Game, pool: list[Member
     def with_seats(part: Weighted) -> dict[str, Any]:
         by_seat = split(part, lambda task: task.seat)
         return figures(part, exact, args.episodes) | {
-            "by_seat": {("first", "second")[seat]: figures(by_seat.get(seat, []), exact, args.episodes) for seat in seats}
+            "by_seat": {
+                ("first", "second")[seat]: figures(by_seat.get(seat, []), exact, args.episodes) for seat in seats
+            }
         }
 
     by_member = split(results, lambda task: task.member.name)
@@ -237,7 +245,9 @@ def table(report: dict[str, Any]) -> str:
     def cell(mean: float | None, interval: list[float] | None, form: str) -> str:
         if mean is None:
             return "-"
-        return f"{mean:{form}}" + (f" [{interval[0]:{form}}, {interval[1]:{form}}]" if interval and interval[0] < interval[1] else "")
+        return f"{mean:{form}}" + (
+            f" [{interval[0]:{form}}, {interval[1]:{form}}]" if interval and interval[0] < interval[1] else ""
+        )
 
     numbers = range(1, len(report["pass_at"]) + 1)
     blocks = []
@@ -272,7 +282,9 @@ def main() -> None:
         cli.check_range(own, "temperature top_k", 0)
         cli.check_range(own, "top_p", 0, 1, above=True)
         renamed = {name: f"eval_{name}" for name in ("tasks", "temperature", "top_k", "top_p")}
-        settings = {renamed.get(name, name): x for name, x in given.items() if name not in ("run", "transcripts", "json")}
+        settings = {
+            renamed.get(name, name): x for name, x in given.items() if name not in ("run", "transcripts", "json")
+        }
         args = resolve(settings | {"device": own.device}, own.run)
         game = envs.load(args.env)
         trained_on = population.from_args(game, resolve({}, own.run) if own.run else args)
@@ -281,7 +293,10 @@ def main() -> None:
         if own.transcripts:
             require(own.transcripts.parent.is_dir(), f"--transcripts {own.transcripts}: its folder does not exist")
             taken = own.transcripts.is_dir() or runs.is_part_of_run(own.transcripts)
-            require(not taken, f"--transcripts {own.transcripts} is a folder or one of a run's own files: choose another name")
+            require(
+                not taken,
+                f"--transcripts {own.transcripts} is a folder or one of a run's own files: choose another name",
+            )
 
         import agent as agents
         from rollout import transcript

@@ -115,7 +115,9 @@ class Sampler:
             requests = [request._replace(seed=0) for request in requests]
         with if_out_of_memory("lower --cache-tokens or --reply-tokens"):
             chosen = iter(self.choose([request for request in requests if request.choices]))
-            new = sorted(dict.fromkeys(r for r in requests if not r.choices and r not in self.written), key=lambda r: r[:3])
+            new = sorted(
+                dict.fromkeys(r for r in requests if not r.choices and r not in self.written), key=lambda r: r[:3]
+            )
             for wave in subtrees([r.prompt for r in new], self.cache_tokens, [r.limit for r in new]):
                 self.write(new[wave])
         return [next(chosen) if request.choices else self.written[request] for request in requests]
@@ -207,7 +209,9 @@ class Sampler:
         steps = min(BURST[device.type], max(request.limit - len(reply.ids) for request, reply in live.items()))
         texts = [request.prompt + reply.ids for request, reply in live.items()]
         future = np.arange(-rows * steps, 0).reshape(rows, steps)  # stand-ins for the nodes to come
-        spans = [Span(np.concatenate([self.tree.add(ids[:-1]).path, future[i]]), len(ids) - 1) for i, ids in enumerate(texts)]
+        spans = [
+            Span(np.concatenate([self.tree.add(ids[:-1]).path, future[i]]), len(ids) - 1) for i, ids in enumerate(texts)
+        ]
         blocks = Blocks(spans, model, ahead=steps - 1)
         slots = places(blocks.keys, blocks.keys < 0).view(rows, steps, -1)  # [rows, steps, 2 * kv_heads]
         blocks.keys.clamp_(min=0)  # a stand-in is masked until it is written, but must be finite
@@ -231,7 +235,9 @@ class Sampler:
             hidden = model(token, position + t, attend)
             logp, weights = self.sampling.weights(model.logits(hidden))
             sums = weights.cumsum(1)
-            pick = torch.searchsorted(sums, dice.index_select(1, t) * sums[:, -1:], right=True).clamp(max=model.vocab - 1)
+            pick = torch.searchsorted(sums, dice.index_select(1, t) * sums[:, -1:], right=True).clamp(
+                max=model.vocab - 1
+            )
             tokens.index_copy_(1, t, pick)
             logprobs.index_copy_(1, t, logp.gather(1, pick))
             token.copy_(pick[:, 0])
@@ -242,8 +248,12 @@ class Sampler:
         require(not logprobs.isnan().any(), "the model's output is NaN: check its weights, or lower --lr")
 
         results, nodes, sources = [], [], []
-        for i, ((request, reply), new, logp) in enumerate(zip(live.items(), tokens.tolist(), logprobs.tolist(), strict=True)):
-            n = min(next((j + 1 for j, x in enumerate(new) if x in request.stop), steps), request.limit - len(reply.ids))
+        for i, ((request, reply), new, logp) in enumerate(
+            zip(live.items(), tokens.tolist(), logprobs.tolist(), strict=True)
+        ):
+            n = min(
+                next((j + 1 for j, x in enumerate(new) if x in request.stop), steps), request.limit - len(reply.ids)
+            )
             results.append((request, Reply(reply.ids + tuple(new[:n]), reply.logprobs + tuple(logp[:n]))))
             path, start = self.tree.add(texts[i] + tuple(new[: n - 1]), known=len(texts[i]) - 1)
             nodes += path[start:].tolist()

@@ -30,7 +30,11 @@ class Adapted(Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         y = super().forward(x)
-        return torch.addmm(y, F.linear(x, self.down.to(x.dtype)), self.up.to(x.dtype).T, alpha=SCALE) if self.enabled else y
+        return (
+            torch.addmm(y, F.linear(x, self.down.to(x.dtype)), self.up.to(x.dtype).T, alpha=SCALE)
+            if self.enabled
+            else y
+        )
 
     def merged(self) -> Tensor:
         return torch.addmm(whole(self.weight).float(), whole(self.up), whole(self.down), alpha=SCALE)

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from generate import Sampling, legal_next, padded
 from model import Transformer
-from prefix import Blocks, Ids, Span, Tree, inputs
+from prefix import Ids, Span, Tree, run_tree
 from rollout import Turn
 
 if TYPE_CHECKING:
@@ -112,7 +112,9 @@ def lay_out(turns: list[Turn], model: Transformer, args: Args) -> tuple[Tree, li
             nodes, legal = zip(*keys[first : first + size], strict=True)
             rows = [(row, *target) for row, key in enumerate(keys[first : first + size]) for target in at[key]]
             columns = [torch.tensor(column, device=device) for column in zip(*rows, strict=True)]
-            yield Targets(torch.tensor(nodes, device=device), padded(list(legal), device) if legal[0] else None, *columns)
+            yield Targets(
+                torch.tensor(nodes, device=device), padded(list(legal), device) if legal[0] else None, *columns
+            )
 
     widest = max((len(legal) for _, legal in at), default=0)
     limited = chunks([key for key in at if key[1]], max(widest, 1) * model.config.hidden_size)
@@ -120,24 +122,24 @@ def lay_out(turns: list[Turn], model: Transformer, args: Args) -> tuple[Tree, li
 
 
 def backward(
-    model: Transformer, reference: Reference | None, turns: list[Turn], args: Args, explore: float, clip: float, count: int
+    model: Transformer,
+    reference: Reference | None,
+    turns: list[Turn],
+    args: Args,
+    explore: float,
+    clip: float,
+    count: int,
 ) -> Counter[str]:
     """Add the gradient of these turns' summed loss, divided by `count`. Returns sums for the metrics."""
     tree, spans, chunks = lay_out(turns, model, args)
     spans = spans or [tree.add((0,))]  # a process with no work must still keep step with the others
-    _, tokens, positions = inputs(tree, spans, model.device)
-    blocks = Blocks(spans, model)
-
-    def attend(_layer: int, q: Tensor, kv: Tensor) -> Tensor:
-        return blocks.attend(q, blocks.gather(kv))
-
     if reference:
         with torch.no_grad(), reference() as start:
-            start_hidden = start(tokens, positions, attend)
+            start_hidden = run_tree(start, tree, spans)
 
     # Cut the graph above the layers and the head's cast, so that each chunk's logits can be freed
     # before the next are made. The gradients that collect at the cut then flow on in one pass.
-    outputs = [model(tokens, positions, attend), model.lm_head.weight[: model.vocab].to(model.dtype)]
+    outputs = [run_tree(model, tree, spans), model.lm_head.weight[: model.vocab].to(model.dtype)]
     hidden, head = cuts = [output.detach().requires_grad_(output.requires_grad) for output in outputs]
     hidden.grad = torch.zeros_like(hidden)
     sums: dict[str, Tensor] = {}

@@ -30,7 +30,9 @@ class Task(NamedTuple):
 
 def make_pool(game: Game, names: Sequence[str], weights: Sequence[float] = ()) -> list[Member]:
     weights = weights or [1.0] * len(names)
-    require(len(weights) == len(names), f"--weights has {len(weights)} values for {len(names)} opponents: give one each")
+    require(
+        len(weights) == len(names), f"--weights has {len(weights)} values for {len(names)} opponents: give one each"
+    )
     pool: dict[Hashable, Member] = {}
     total = sum(weights)
     for name, weight in zip(names, weights, strict=True):

@@ -215,4 +215,15 @@ def inputs(tree: Tree, spans: list[Span], device: torch.device) -> tuple[Tensor,
     nodes = np.concatenate([path[start:] for path, start in spans])
     positions = np.concatenate([np.arange(start, len(path)) for path, start in spans])
     tokens = [tree.tokens[node] for node in nodes.tolist()]
-    return torch.from_numpy(nodes).to(device), torch.tensor(tokens, device=device), torch.from_numpy(positions).to(device)
+    return (
+        torch.from_numpy(nodes).to(device),
+        torch.tensor(tokens, device=device),
+        torch.from_numpy(positions).to(device),
+    )
+
+
+def run_tree(model: Transformer, tree: Tree, spans: list[Span]) -> Tensor:
+    """The hidden state of every node, with no cache. `spans` are what adding the sequences returned."""
+    _, tokens, positions = inputs(tree, spans, model.device)
+    blocks = Blocks(spans, model)
+    return model(tokens, positions, lambda _layer, q, kv: blocks.attend(q, blocks.gather(kv)))

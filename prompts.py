@@ -48,10 +48,14 @@ def result(end: End) -> str:
 class Prompter:
     def __init__(self, chat: Chat, rules: str, args: Args, context: int) -> None:
         self.chat, self.args, self.think = chat, args, args.style == "think"
-        self.head = chat.before + chat.encode(rules + "\n" if self.think else rules) + (() if self.think else chat.after)
+        self.head = (
+            chat.before + chat.encode(rules + "\n" if self.think else rules) + (() if self.think else chat.after)
+        )
         room = args.reply_tokens if self.think else max(args.reflection_tokens, 32)
         self.limit = min(args.prompt_tokens, context - room)
         require(self.limit > 0, f"replies of {room} tokens fill the model's context of {context}: lower --reply-tokens")
+        fits = len(self.head) < self.limit
+        require(fits, f"the rules take {len(self.head)} tokens, over the limit of {self.limit}: raise --prompt-tokens")
         self.choice_ids: dict[tuple[str, ...], tuple[Ids, ...]] = {}
 
     def heading(self, episode: int) -> Ids:
@@ -77,7 +81,10 @@ class Prompter:
         while size > self.limit and dropped < len(optional):
             size, dropped = size - len(optional[dropped]), dropped + 1
         if size > self.limit:
-            require(False, f"the rules and one turn take {size} tokens, over the limit of {self.limit}: raise --prompt-tokens")
+            require(
+                False,
+                f"the rules and one turn take {size} tokens, over the limit of {self.limit}: raise --prompt-tokens",
+            )
         parts = [*memory[dropped:], heading, *log[max(0, dropped - len(memory)) :], tail]
         return sum(parts, self.head), dropped
 

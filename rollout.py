@@ -27,7 +27,7 @@ class Turn:
     kind: str  # "action" or "reflection"
     episode: int  # from 0; a reflection has the number of the episode that it looks back on
     prompt: Ids = ()
-    reply: Reply = Reply()
+    reply: Reply = field(default_factory=Reply)
     choices: tuple[Ids, ...] = ()  # the replies that were allowed, if they were limited
     anchor: Hashable = None
     valid: bool = True
@@ -93,7 +93,9 @@ def advance(generator: Generator[Any, Any, Any], value: Any) -> Any:
         return stop.value
 
 
-def act(turn: Turn, actions: tuple[str, ...], prompter: Prompter, seed: int) -> Generator[Request, Reply, tuple[str | None, Ids]]:
+def act(
+    turn: Turn, actions: tuple[str, ...], prompter: Prompter, seed: int
+) -> Generator[Request, Reply, tuple[str | None, Ids]]:
     """The action, or None for an invalid one, and its tokens for the log."""
     if prompter.think:
         action = match_action((yield from think(turn, "action", prompter, seed)), actions)

@@ -1,11 +1,11 @@
 """The run folder. A kill at any moment leaves the last whole checkpoint in place.
 
-    config.json         every argument, and the format's version
-    metrics.jsonl       a line per step
-    transcripts.jsonl   a sampled meta-episode per step
-    model/, adapter/    for transformers and for peft
-    state.pt            all that resuming needs, in one file so that one rename replaces it
-    eval.json           the last evaluation
+config.json         every argument, and the format's version
+metrics.jsonl       a line per step
+transcripts.jsonl   a sampled meta-episode per step
+model/, adapter/    for transformers and for peft
+state.pt            all that resuming needs, in one file so that one rename replaces it
+eval.json           the last evaluation
 
 """
 

@@ -34,7 +34,7 @@ class Args:
     """The game."""
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """A Hugging Face id or folder (Llama, Qwen2, Qwen3), or `tiny`, which has its own defaults and needs no network."""
-    steps: int = 60
+    steps: int = 32
     """Train until this step."""
     seed: int = 0
     """Fixes tasks, sampling and new weights."""
@@ -68,7 +68,7 @@ class Args:
     """Sample among the legal actions, or reason freely and then give a tagged answer."""
     reflection_tokens: int = 8
     """The longest reflection in the choose style. The model may end it sooner."""
-    reflection_draws: int = 2
+    reflection_draws: int = 1
     """Streams of dice that a step's reflections share, so that equal pasts share tokens. 0 gives each its own."""
     reply_tokens: int = 256
     """The longest reply in the think style."""
@@ -86,14 +86,14 @@ class Args:
     group_size: int = 4
     """Meta-episodes on each task."""
     returns: Literal["differential", "final", "cumulative", "single"] = "differential"
-    """Pay each episode its improvement, only the last, each its reward, or each its reward with nothing carried back."""
+    """What an episode is paid: its improvement, nothing but for the last, its reward, or that with no carry-back."""
     gamma_step: float = 0.95
     """The discount per turn."""
     gamma_traj: float = 0.6
     """The discount per episode."""
     estimator: Literal["gigpo", "grpo", "reinforce"] = "gigpo"
     """The baseline: by group and by anchor, by group alone, or a running mean."""
-    anchor: Literal["across", "episode"] = "across"
+    anchor: Literal["across", "episode"] = "episode"
     """Whether GiGPO pools an observation across episodes."""
     norm: Literal["agent", "global", "none"] = "agent"
     """Keep the mean and deviation of returns per opponent, over the whole batch, or not at all."""
@@ -106,7 +106,7 @@ class Args:
     length_cost: float = 0.0
     """The penalty on a think-style reply at its limit. It falls to 0 at half the limit."""
 
-    lr: float = 1e-4
+    lr: float = 4e-5
     """AdamW's peak learning rate."""
     betas: tuple[float, float] = (0.8, 0.99)
     """AdamW's."""
@@ -116,11 +116,11 @@ class Args:
     """The gradient is clipped to this length."""
     warmup_steps: int = 0
     """The learning rate rises over this many steps."""
-    decay_steps: int = 60
+    decay_steps: int = 36
     """Exploration falls to its floor over this many steps, and the learning rate over their second half."""
     lr_floor: float = 0.2
     """The last learning rate, as a share of --lr."""
-    explore: float = 0.2
+    explore: float = 0.25
     """The first step's exploration budget: the weight of KL(uniform, policy) over the legal actions."""
     explore_floor: float = 0.1
     """The last exploration budget, as a share of --explore."""
@@ -128,11 +128,11 @@ class Args:
     """The weight of an entropy bonus on every trained token."""
     kl: float = 0.0
     """The weight of the KL to the starting model."""
-    reflection_weight: float = 0.1
+    reflection_weight: float = 0.02
     """The weight of a reflection's token in the loss, where an action's is 1."""
-    minibatch: int = 0
+    minibatch: int = 400
     """Turns per optimiser step; 0 is the whole batch."""
-    clip: float = 0.2
+    clip: float = 0.3
     """How far the probability ratio may move within a step."""
     dual_clip: float = 3.0
     """The ratio's cap where the advantage is negative."""
@@ -164,10 +164,18 @@ class Args:
     """Time between checkpoints; 0 saves at every step."""
 
 
-TINY = {"steps": 300, "decay_steps": 300, "lr": 2e-3, "token_budget": 16384}
+TINY = {"steps": 150, "decay_steps": 150, "lr": 2e-3, "token_budget": 16384}
 THINK = {"groups": 8, "group_size": 8, "reflection_draws": 0, "reflection_weight": 1.0, "lr": 2e-5, "eval_tasks": 96}
 PAPER = {
-    **{"model": "Qwen/Qwen3-4B", "steps": 150, "groups": 16, "group_size": 8, "minibatch": 64},
+    **{
+        "model": "Qwen/Qwen3-4B",
+        "steps": 150,
+        "groups": 16,
+        "group_size": 8,
+        "minibatch": 64,
+        "clip": 0.2,
+        "anchor": "across",
+    },
     **{"style": "think", "memory": "reflections", "stop_at_success": True, "reply_tokens": 4096, "temperature": 1.0},
     **{"opponents": ("conservative", "aggressive", "intermediate"), "weights": (0.3, 0.3, 0.4)},
     **{"rescale": False, "reward_scale": 5.0, "length_cost": 2.0, "reflection_draws": 0, "reflection_weight": 1.0},
@@ -175,7 +183,17 @@ PAPER = {
     **{"explore": 0.0, "entropy": 0.001, "kl": 0.1, "token_budget": 8192, "recompute": True},
     **{"eval_temperature": 0.7, "eval_top_k": 20, "eval_top_p": 0.8, "eval_tasks": 128},
 }
-MAY_CHANGE = {"resume", "steps", "device", "dtype", "token_budget", "cache_tokens", "recompute", "shard", "save_minutes"}
+MAY_CHANGE = {
+    "resume",
+    "steps",
+    "device",
+    "dtype",
+    "token_budget",
+    "cache_tokens",
+    "recompute",
+    "shard",
+    "save_minutes",
+}
 
 
 def resolve(given: dict[str, Any], run: Path | None = None) -> Args:
@@ -202,7 +220,9 @@ def resolve(given: dict[str, Any], run: Path | None = None) -> Args:
 def checked(args: Args) -> Args:
     cli.check_range(args, "pop_size episodes memory_size groups group_size decay_steps token_budget cache_tokens", 1)
     cli.check_range(args, "reflection_tokens reply_tokens prompt_tokens eval_tasks dual_clip", 1)
-    cli.check_range(args, "steps reflection_draws top_k invalid_cost length_cost lr weight_decay warmup_steps explore", 0)
+    cli.check_range(
+        args, "steps reflection_draws top_k invalid_cost length_cost lr weight_decay warmup_steps explore", 0
+    )
     cli.check_range(args, "entropy kl reflection_weight minibatch lora eval_temperature eval_top_k save_minutes", 0)
     cli.check_range(args, "gamma_step gamma_traj lr_floor explore_floor", 0, 1)
     cli.check_range(args, "temperature reward_scale grad_norm clip weights", 0, above=True)
@@ -210,7 +230,9 @@ def checked(args: Args) -> Args:
     cli.check_range(args, "betas", 0, 0.99999)
     cli.check_range(args, "seed", 0, 2**63)
     alone = args.group_size == 1 and args.estimator != "reinforce"
-    require(not alone, f"--group-size 1 leaves --estimator {args.estimator} nothing to compare: raise it, or use reinforce")
+    require(
+        not alone, f"--group-size 1 leaves --estimator {args.estimator} nothing to compare: raise it, or use reinforce"
+    )
     population.from_args(envs.load(args.env), args)
     return args
 
@@ -231,7 +253,10 @@ def train_step(
     sampler = Sampler(agent.model, Sampling(args.temperature, args.top_k, args.top_p), args.cache_tokens)
     plays = rollout.start_groups(game, tasks, agent.prompter, args, rng)
     metas = distributed.gather(rollout.drive(distributed.share(plays), sampler))
-    played = {"rollout_tokens": sum(distributed.gather([sampler.computed])), "rollout_seconds": time.perf_counter() - start}
+    played = {
+        "rollout_tokens": sum(distributed.gather([sampler.computed])),
+        "rollout_seconds": time.perf_counter() - start,
+    }
     del sampler  # its weights and cache make room for the update
 
     groups = [metas[i : i + args.group_size] for i in range(0, len(metas), args.group_size)]
@@ -253,10 +278,14 @@ def train(args: Args) -> None:
     from update import make_optimizer
 
     game, first = envs.load(args.env), distributed.RANK == 0
-    require(distributed.WORLD > 1 or not args.shard, "--shard needs several processes: launch with torchrun, or --no-shard")
+    require(
+        distributed.WORLD > 1 or not args.shard, "--shard needs several processes: launch with torchrun, or --no-shard"
+    )
     # A resumed run needs its starting model only as the base of adapters or of the KL.
     standalone = args.resume and (args.resume / "state.pt").exists() and not (args.lora or args.kl)
-    agent = agents.load(str(args.resume / "model") if args.resume and standalone else args.model, game, args, training=True)
+    agent = agents.load(
+        str(args.resume / "model") if args.resume and standalone else args.model, game, args, training=True
+    )
 
     with distributed.joined(agent.model.device), checkpoint.opened(args) as run:
         reference = agents.make_trainable(agent.model, args)
@@ -273,7 +302,10 @@ def train(args: Args) -> None:
 
         evaluate()
         saved = time.monotonic()
-        with checkpoint.ctrl_c() as pressed, tqdm(total=args.steps, initial=step, disable=not first, unit="step") as bar:
+        with (
+            checkpoint.ctrl_c() as pressed,
+            tqdm(total=args.steps, initial=step, disable=not first, unit="step") as bar,
+        ):
             while step < args.steps:
                 row, transcript = train_step(agent, reference, optimizer, stats, args, step)
                 step += 1
@@ -302,7 +334,9 @@ def main() -> None:
             saved = resolve({}, run)
             for name in sorted(given.keys() - MAY_CHANGE):
                 if given[name] != getattr(saved, name) and (name, given[name]) != ("out", run):
-                    raise UserError(f"--resume cannot change {cli.flag(name)}: start a new run with --model {run / 'model'}")
+                    raise UserError(
+                        f"--resume cannot change {cli.flag(name)}: start a new run with --model {run / 'model'}"
+                    )
             given = {name: given[name] for name in given.keys() & MAY_CHANGE}
         elif given.get("out"):
             runs.check_unused(given["out"])

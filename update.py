@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import random
 from collections import Counter
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import torch
@@ -13,7 +14,7 @@ import distributed
 from errors import if_out_of_memory
 from loss import Reference, backward, context, decisions
 from model import Transformer
-from prefix import subtrees
+from prefix import shared_length, subtrees
 from rollout import Turn
 
 if TYPE_CHECKING:
@@ -35,6 +36,24 @@ def schedule(step: int, args: Args) -> tuple[float, float]:
     return args.lr * warm * max(args.lr_floor, min(1.0, 2 * left)), args.explore * max(args.explore_floor, left)
 
 
+def minibatches(turns: list[Turn], size: int, rng: random.Random) -> list[list[Turn]]:
+    """Batches of about `size` turns, each a few whole branches from all over the tree.
+
+    Turns drawn one by one would bring the same prefixes into every batch. One large branch per
+    batch would be all of a kind, such as all Kings, and the steps would undo each other.
+    """
+    if len(turns) <= size:
+        return [turns]
+    turns = sorted(turns, key=context)
+    batches: list[list[Turn]] = [[] for _ in range(math.ceil(len(turns) / size))]
+    shared = [shared_length(a, b) for a, b in pairwise(map(context, turns))]
+    cuts = sorted(range(1, len(turns)), key=lambda i: (shared[i - 1], rng.random()))[: 12 * len(batches)]
+    for start, stop in pairwise([0, *sorted(cuts), len(turns)]):
+        min(batches, key=len).extend(turns[start:stop])
+    rng.shuffle(batches)
+    return [batch for batch in batches if batch]
+
+
 def accumulate(
     model: Transformer, reference: Reference | None, turns: list[Turn], args: Args, explore: float, clip: float
 ) -> Counter[str]:
@@ -51,20 +70,22 @@ def accumulate(
 
 
 def update(
-    model: Transformer, reference: Reference | None, optimizer: torch.optim.Optimizer, turns: list[Turn], args: Args, step: int
+    model: Transformer,
+    reference: Reference | None,
+    optimizer: torch.optim.Optimizer,
+    turns: list[Turn],
+    args: Args,
+    step: int,
 ) -> dict[str, float]:
     lr, explore = schedule(step, args)
     for group in optimizer.param_groups:
         group["lr"] = lr
-    n = math.ceil(len(turns) / args.minibatch) if args.minibatch else 1
-    turns = sorted(turns, key=context) if n > 1 else turns  # so that a minibatch shares its prefixes
-    minibatches = [turns[len(turns) * i // n : len(turns) * (i + 1) // n] for i in range(n)]
-    random.Random(f"{args.seed} {step}").shuffle(minibatches)
+    batches = minibatches(turns, args.minibatch or len(turns), random.Random(f"{args.seed} {step}"))
 
     sums: Counter[str] = Counter()
     norms = []
     with if_out_of_memory("lower --token-budget, or add --recompute or --lora 16"):
-        for i, minibatch in enumerate(minibatches):
+        for i, minibatch in enumerate(batches):
             # Until the weights move, a ratio other than 1 is only rounding, and clipping it would be a bias.
             sums.update(accumulate(model, reference, minibatch, args, explore, args.clip if i else math.inf))
             norm = distributed.gradient_norm(model)
@@ -76,5 +97,5 @@ def update(
             optimizer.zero_grad()
     sums = distributed.add_up(sums)
     means = {name: sums[name] / max(1, sums["targets"]) for name in ("loss", "kl", "logprob_gap", "clipped")}
-    totals = {"update_tokens": sums["update_tokens"], "skipped_updates": n - len(norms)}
+    totals = {"update_tokens": sums["update_tokens"], "skipped_updates": len(batches) - len(norms)}
     return means | totals | {"grad_norm": max(norms, default=0.0), "lr": lr, "explore": explore}

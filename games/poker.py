@@ -163,7 +163,12 @@ def best_last_hand(opponents: list[Opponent], prior: Floats, seat: int, hands: i
         layers.append((chance, successor))
         beliefs = after[distinct]
 
-    follows = np.array([[[c == card and e in plan for c, e in zip(cards, endings, strict=True)] for plan in PLANS[seat]] for card in range(3)])
+    follows = np.array(
+        [
+            [[c == card and e in plan for c, e in zip(cards, endings, strict=True)] for plan in PLANS[seat]]
+            for card in range(3)
+        ]
+    )
 
     def best(worth: Floats) -> Floats:
         """From what each sighting adds [beliefs, sightings] to the best plan's sum, for every card."""

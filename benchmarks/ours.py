@@ -1,0 +1,142 @@
+"""Our side of each row: real training steps, and the sampler that they use."""
+
+import random
+from dataclasses import replace
+from statistics import median
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from harness import Job, now, serve, time_generation
+
+import agent as agents
+import loss
+import rollout
+import train
+from games import poker
+from generate import Request, Sampler, Sampling
+from model import Transformer
+from update import make_optimizer
+
+# The entropy bonus keeps every turn in the update, so that ours skips nothing that the peer computes.
+STEPS: dict[str, dict[str, Any]] = {
+    "step-short": {},
+    "step-short-own-draws": {"reflection_draws": 0},
+    "step-long": {"style": "think", "reply_tokens": 256, "episodes": 2, "groups": 2, "group_size": 8, "entropy": 0.001},
+}
+
+
+def describe(net: Transformer) -> Job:
+    return {
+        "device": net.device.type,
+        "dtype": str(net.dtype).removeprefix("torch."),
+        "threads": torch.get_num_threads(),
+    }
+
+
+def matmul_rate(net: Transformer) -> float:
+    """The machine's best rate on a large square product, in operations per second."""
+    n = 2048 if net.device.type == "cpu" else 8192
+    a, seconds = torch.randn(n, n, device=net.device).to(net.dtype), []
+    for _ in range(10):
+        start = now()
+        a @ a
+        seconds.append(now() - start)
+    return 2 * n**3 / min(seconds)
+
+
+def steps(job: Job) -> Job:
+    args = train.resolve({"model": job["model"]} | STEPS[job["row"]])
+    agent = agents.load(args.model, poker, args, training=True)
+    net, reference = agent.model, agents.make_trainable(agent.model, args)
+    optimizer, stats = make_optimizer(net, args), {}  # type: ignore[var-annotated]
+    played, scored, drive, lay_out = [], [], rollout.drive, loss.lay_out
+
+    def recording_drive(*inputs: Any) -> list[rollout.MetaEpisode]:
+        metas = drive(*inputs)
+        played.append([[(t.prompt, t.reply.ids, bool(t.choices)) for t in meta.turns] for meta in metas])
+        return metas
+
+    def recording_lay_out(*inputs: Any) -> Any:
+        tree, spans, chunks = lay_out(*inputs)
+        scored[-1] += sum(len(chunk.nodes) for chunk in chunks if chunk.legal is None)
+        return tree, spans, chunks
+
+    # An untrained model hardly explores, which makes its tree small. Leave those steps out of the timing.
+    warm_up = [args] * 4 if args.style == "choose" else [replace(args, reply_tokens=8)]
+    rows = []
+    with patch("rollout.drive", recording_drive), patch("loss.lay_out", recording_lay_out):
+        for step, settings in enumerate(warm_up + [args] * job["repeats"]):
+            scored.append(0)
+            agent.prompter.args = settings
+            rows.append(train.train_step(agent, reference, optimizer, stats, settings, step)[0])
+    rows, played, scored = (values[len(warm_up) :] for values in (rows, played, scored))
+
+    # Forward and backward take 6 operations per weight and token. Attention is not counted.
+    layers, head = sum(p.numel() for p in net.layers.parameters()), net.vocab * net.config.hidden_size
+    rate = matmul_rate(net)
+    shares = [
+        6 * (layers * row["update_tokens"] + head * nodes) / (row["seconds"] - row["rollout_seconds"]) / rate
+        for row, nodes in zip(rows, scored, strict=True)
+    ]
+    return {
+        "seconds": [row["seconds"] for row in rows],
+        "rollout_seconds": median(row["rollout_seconds"] for row in rows),
+        "tokens": median(row["rollout_tokens"] + row["update_tokens"] for row in rows),
+        "update_share_of_matmul_rate": median(shares),
+        "matmul_gflops": rate / 1e9,
+        "work": describe(net) | {"steps": played, "group_size": args.group_size},
+    }
+
+
+def generation(job: Job) -> Job:
+    args = train.resolve({"model": job["model"]})
+    net, rng = agents.load(args.model, poker, args).model, random.Random(0)
+    group = 8 if job["row"] == "generate" else 1
+    distinct = [rng.choices(range(net.vocab // 10, net.vocab), k=512) for _ in range(64 // group)]
+    work = {
+        "prompts": [p for p in distinct for _ in range(group)],
+        "lengths": [rng.randint(32, 256) for _ in range(64)],
+    }
+    computed = []
+
+    def generate(prompts: list[list[int]], lengths: list[int]) -> list[int]:
+        sampler = Sampler(net, Sampling(), args.cache_tokens)
+        replies = sampler([Request(tuple(p), i, n) for i, (p, n) in enumerate(zip(prompts, lengths, strict=True))])
+        computed.append(sampler.computed)
+        return [len(reply.ids) for reply in replies]
+
+    seconds = time_generation(generate, job | work)
+    return {"seconds": seconds, "tokens": computed[-1], "work": describe(net) | work | {"group_size": group}}
+
+
+def scaling(job: Job) -> Job:
+    """A small step, then ten times its batch, its episodes and its rules. No tokens are shared by luck."""
+    base = {"model": job["model"], "groups": 2, "group_size": 4, "episodes": 2, "memory_size": 20, "lr": 0.0}
+    base |= {"reflection_draws": 0, "entropy": 0.001}
+    agent = agents.load(job["model"], poker, train.resolve(base), training=True)
+    agents.make_trainable(agent.model, train.resolve(base))
+    optimizer, head = make_optimizer(agent.model, train.resolve(base)), agent.prompter.head
+    rows: list[Job] = []
+    for name, change, rules in [
+        ("base", {}, 1),
+        ("batch", {"groups": 20}, 1),
+        ("episodes", {"episodes": 20}, 1),
+        ("prompt", {}, 10),
+    ]:
+        agent.prompter.args, agent.prompter.head = train.resolve(base | change), head * rules
+        runs = [
+            train.train_step(agent, None, optimizer, {}, agent.prompter.args, 0)[0]
+            for _ in range(job["repeats"] + (not rows))
+        ]
+        seconds = median(run["seconds"] for run in runs[-job["repeats"] :])
+        row = {"name": f"scaling-{name}", "peer": None, "peer_seconds": None, "ours_seconds": seconds}
+        rows.append(
+            row
+            | {"ours_tokens": runs[0]["rollout_tokens"] + runs[0]["update_tokens"], "row_tokens": runs[0]["row_tokens"]}
+        )
+    return {"rows": rows}
+
+
+if __name__ == "__main__":
+    serve(lambda job: {"step": steps, "generate": generation, "scaling": scaling}[job["row"].split("-")[0]](job))

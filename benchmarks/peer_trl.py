@@ -1,0 +1,145 @@
+"""TRL's GRPOTrainer on the meta-episodes that ours played, through `rollout_func`.
+
+It generates every turn and then trains on the recorded tokens, so both sides do the same work, and
+it pays nothing for the game. Where prompts only grow, it keeps one cache across turns and trains
+one packed row per meta-episode. Otherwise a turn is a row.
+"""
+
+import random
+import tempfile
+from statistics import median
+from typing import Any
+
+import torch
+from datasets import Dataset
+from harness import Job, count_tokens, now, serve
+from peer_transformers import load, prefilled
+from transformers import AutoTokenizer, TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+from prefix import shared_length
+
+Turn = tuple[list[int], list[int], bool]  # prompt, reply, and whether the reply was a choice
+TOKENS_PER_PASS = {"cpu": 1536, "mps": 4096, "cuda": 16384}
+
+
+def left_padded(rows: list[list[int]], device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    width = max(map(len, rows))
+    ids = torch.tensor([[-1] * (width - len(row)) + row for row in rows], device=device)
+    return ids.clamp(min=0), (ids >= 0).long()
+
+
+def common_start(prompts: list[list[int]]) -> list[int]:
+    """What all the prompts begin with, less the one token that `generate` needs to be new."""
+    return prompts[0][: shared_length(tuple(min(prompts)), tuple(max(prompts))) - 1]
+
+
+def play_packed(model: Any, metas: list[list[Turn]]) -> None:
+    """Choices first and reflections together, as ours does. A row that waits is fed padding."""
+    rules = common_start([turns[0][0] for turns in metas])
+    cache, seen, todo = (
+        prefilled(model, [rules], len(metas)),
+        [len(rules)] * len(metas),
+        [list(turns) for turns in metas],
+    )
+    ids, mask = left_padded([rules] * len(metas), model.device)
+    while any(todo):
+        choice = any(turns and turns[0][2] for turns in todo)
+        batch = [turns.pop(0) if turns and turns[0][2] == choice else ([], [], choice) for turns in todo]
+        new, new_mask = left_padded([prompt[n:] for (prompt, _, _), n in zip(batch, seen, strict=True)], model.device)
+        mask, longest = torch.cat([mask, new_mask], 1), max(len(reply) for _, reply, _ in batch)
+        inputs = torch.cat([ids, new], 1)
+        ids = model.generate(inputs, attention_mask=mask, past_key_values=cache, max_new_tokens=longest)[:, :-1]
+        kept = torch.tensor([len(reply) - 1 for _, reply, _ in batch], device=model.device)
+        mask = torch.cat([mask, (torch.arange(longest - 1, device=model.device) < kept[:, None]).long()], 1)
+        seen = [len(prompt) + len(reply) - 1 if reply else n for (prompt, reply, _), n in zip(batch, seen, strict=True)]
+
+
+def play_by_turns(model: Any, metas: list[list[Turn]]) -> None:
+    for n in range(max(map(len, metas))):
+        batch = [turns[n] for turns in metas if n < len(turns)]
+        shared = common_start([prompt for prompt, _, _ in batch])
+        rest, mask = left_padded([prompt[len(shared) :] for prompt, _, _ in batch], model.device)
+        head, ones = left_padded([shared] * len(batch), model.device)
+        model.generate(
+            torch.cat([head, rest], 1),
+            attention_mask=torch.cat([ones, mask], 1),
+            past_key_values=prefilled(model, [shared], len(batch)),
+            max_new_tokens=max(len(reply) for _, reply, _ in batch),
+        )
+
+
+def as_row(turns: list[Turn]) -> tuple[list[int], list[int], list[int]]:
+    """A prompt, a completion that holds all the turns, and the mask of the model's own tokens."""
+    whole, start = turns[-1][0] + turns[-1][1], len(turns[0][0])
+    own = {len(prompt) + i for prompt, reply, _ in turns for i in range(len(reply))}
+    return whole[:start], whole[start:], [int(i in own) for i in range(start, len(whole))]
+
+
+def measure(job: Job) -> Job:
+    packed = job["row"] == "step-short"
+    model, sampler = load(job, "float32"), load(job)  # fp32 master weights, and a fast copy to generate with
+    counts: list[int] = []
+    for each in (model, sampler):
+        count_tokens(each.get_input_embeddings(), counts)
+    warm_up = [[(prompt, reply[:4], choice) for prompt, reply, choice in turns[:1]] for turns in job["steps"][0][:4]]
+    rollouts, seconds, tokens = [], [], []
+
+    def one_step(metas: list[list[Turn]]) -> None:
+        rows = [as_row(turns) for turns in metas] if packed else [as_row([turn]) for turns in metas for turn in turns]
+        size = max(2, TOKENS_PER_PASS[job["device"]] * len(rows) // sum(len(p) + len(c) for p, c, _ in rows) // 2 * 2)
+        size = min(size, len(rows) // 2 * 2)
+        rows = rows[: len(rows) // size * size]  # TRL needs whole batches, so it is spared the odd rows
+
+        def rollout_func(_prompts: list[str], _trainer: Any) -> Job:
+            start = now()
+            sampler.load_state_dict(model.state_dict())
+            with torch.inference_mode():
+                (play_packed if packed else play_by_turns)(sampler, metas)
+            rollouts.append(now() - start)
+            prompts, completions, masks = map(list, zip(*rows, strict=True))
+            return {"prompt_ids": prompts, "completion_ids": completions, "env_mask": masks, "logprobs": None}
+
+        class Clock(TrainerCallback):
+            def on_step_begin(self, *_: Any, **__: Any) -> None:
+                counts.clear()
+                self.start = now()
+
+            def on_step_end(self, *_: Any, **__: Any) -> None:
+                seconds.append(now() - self.start)
+                tokens.append(sum(counts))
+
+        with tempfile.TemporaryDirectory() as folder:
+            config = GRPOConfig(
+                folder,
+                max_steps=1,
+                per_device_train_batch_size=size,
+                gradient_accumulation_steps=len(rows) // size,
+                num_generations=2,
+                bf16=job["dtype"] == "bfloat16",
+                use_cpu=job["device"] == "cpu",
+                gradient_checkpointing=False,
+                beta=0.0,
+                save_strategy="no",
+                report_to="none",
+                disable_tqdm=True,
+            )
+            GRPOTrainer(
+                model,
+                reward_funcs=lambda completions, **_: [random.random() for _ in completions],
+                args=config,
+                train_dataset=Dataset.from_dict({"prompt": ["poker"] * len(rows)}),
+                processing_class=AutoTokenizer.from_pretrained(job["model"]),
+                rollout_func=rollout_func,
+                callbacks=[Clock()],
+                optimizers=(optimizer, torch.optim.lr_scheduler.ConstantLR(optimizer, 1.0)),
+            ).train()
+
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
+    for metas in [warm_up, *job["steps"]]:
+        one_step(metas)
+    return {"seconds": seconds[1:], "rollout_seconds": median(rollouts[1:]), "tokens": median(tokens[1:])}
+
+
+if __name__ == "__main__":
+    serve(measure)

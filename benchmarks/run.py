@@ -1,0 +1,107 @@
+"""Time nanomage beside its peers: `python benchmarks/run.py [--json]`. docs/speed.md has the results.
+
+Each side runs in a process of its own, one after another, so that peak memory is its own. Ours goes
+first and records what it did. A peer is then given those same prompts and reply lengths.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from statistics import median
+from typing import Any, Literal
+
+HERE = Path(__file__).resolve().parent
+sys.path.insert(0, str(HERE.parent))
+
+import cli  # noqa: E402
+from errors import one_line, require  # noqa: E402
+from train import Args  # noqa: E402
+
+Row = Literal["step-short", "step-long", "generate", "generate-unshared", "step-short-own-draws", "scaling"]
+
+
+@dataclass(frozen=True)
+class Options:
+    """Time nanomage beside TRL, transformers and vLLM. All four default rows take half an hour on two cores."""
+
+    rows: tuple[Row, ...] = ("step-short", "step-long", "generate", "generate-unshared")
+    """What to time."""
+    model: str = Args.model
+    """A Hugging Face id or folder."""
+    repeats: int = 3
+    """Timed runs of each side, after a warm-up. The median is reported."""
+    peers: bool = True
+    """Time the peers too."""
+    vllm_python: Path | None = None
+    """The Python of an environment that has vLLM, to add it to the generation rows."""
+    json: bool = False
+    """Print a list of rows in place of the table."""
+
+
+def side(script: str, job: dict[str, Any], python: str | Path = sys.executable) -> dict[str, Any]:
+    print(f"{job['row']}: {script} {job.get('method', '')}", file=sys.stderr, flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder) / "job.json"
+        file.write_text(json.dumps(job))
+        env = os.environ | {"PYTHONPATH": str(HERE.parent), "TRL_EXPERIMENTAL_SILENCE": "1"}
+        done = subprocess.run([python, HERE / f"{script}.py", file], stdout=sys.stderr, env=env)
+        require(done.returncode == 0, f"{script} failed on {job['row']}: see above")
+        return json.loads(file.read_text())
+
+
+def compare(row: str, options: Options) -> list[dict[str, Any]]:
+    job = {"row": row, "model": options.model, "repeats": options.repeats}
+    ours = side("ours", job)
+    if row == "scaling":
+        return ours["rows"]
+    job |= ours.pop("work")
+    peers = {}
+    if options.peers and row in ("step-short", "step-long"):
+        peers["TRL GRPOTrainer"] = side("peer_trl", job)
+    elif options.peers and row.startswith("generate"):
+        plain = side("peer_transformers", job | {"method": "generate"})
+        # If it is plainly the slower of the two, one run of it is enough.
+        patience = 1.25 * median(plain["seconds"])
+        batched = side("peer_transformers", job | {"method": "generate_batch", "patience": patience})
+        faster, slower = sorted([plain, batched], key=lambda result: median(result["seconds"]))
+        peers[f"transformers {faster['method']}"] = faster | {"other_method_seconds": slower["seconds"]}
+    if options.vllm_python and row.startswith("generate"):
+        peers["vLLM"] = side("peer_vllm", job, options.vllm_python)
+
+    def columns(prefix: str, result: dict[str, Any]) -> dict[str, Any]:
+        result = result | {"seconds": median(result["seconds"]), "all_seconds": result["seconds"]}
+        return {f"{prefix}_{name}": value for name, value in result.items()}
+
+    rows = [
+        {"name": row + "-vllm" * (name == "vLLM"), "peer": name} | columns("ours", ours) | columns("peer", result)
+        for name, result in peers.items()
+    ]
+    return [row | {"speedup": row["peer_seconds"] / row["ours_seconds"]} for row in rows] or [
+        {"name": row, "peer": None, "peer_seconds": None} | columns("ours", ours)
+    ]
+
+
+def main() -> None:
+    with one_line():
+        options = Options(**cli.given(Options))
+        cli.check_range(options, "repeats", 1)
+        require(not options.peers or find_spec("trl"), "the peers are not installed: pip install '.[bench]'")
+        require(not options.peers or options.model != "tiny", "the peers need a saved model: give a run's model folder")
+        rows = [result for row in options.rows for result in compare(row, options)]
+    if options.json:
+        print(json.dumps(rows, indent=1))
+        return
+    for row in rows:
+        print(row.pop("name"))
+        for name, value in row.items():
+            if value is not None:
+                print(f"  {name:28}{json.loads(json.dumps(value), parse_float=lambda x: round(float(x), 2))}")
+
+
+if __name__ == "__main__":
+    main()

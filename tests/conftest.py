@@ -1,0 +1,93 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import agent as agents
+import envs
+import model as models
+import train
+from prefix import Tree, run_tree
+
+ROOT = Path(__file__).parent.parent
+CPU = torch.device("cpu")
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUICK = ["--model", "tiny", "--groups", "6", "--group-size", "4", "--device", "cpu"]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
+
+
+def settings(**given):
+    return train.resolve({"model": "tiny", "device": "cpu", "dtype": "fp32"} | given)
+
+
+def tiny_agent(**given):
+    args = settings(**given)
+    agent = agents.load(args.model, envs.load("poker"), args, training=True)
+    return agent, agents.make_trainable(agent.model, args), args
+
+
+def random_hf(folder, family="llama", shard_size="1GB", stored=torch.float32, **overrides):
+    """Save a small random model with the tiny tokenizer, and return it as transformers loads it."""
+    text = tiny_agent()[0].prompter.chat
+    sizes = dict(hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=4)
+    sizes |= dict(num_key_value_heads=2, vocab_size=text.vocab, max_position_embeddings=2048)
+    sizes |= dict(bos_token_id=None, eos_token_id=0, pad_token_id=0)
+    torch.manual_seed(0)
+    hf = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **sizes | overrides))
+    for name, p in hf.named_parameters():  # fresh biases and norms are 0 and 1, which would hide mistakes
+        p.data.normal_(1.0 if "norm" in name else 0.0, 0.2)
+    hf.to(stored).save_pretrained(folder, max_shard_size=shard_size)
+    text.tokenizer.save_pretrained(folder)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def load_ours(source, dtype=torch.float32, device=CPU, vocab=None):
+    config = models.read_config(str(source))[1]
+    device = torch.device(device)
+    return models.load(str(source), config, vocab or config.vocab_size, device, dtype).float().to(device)
+
+
+@torch.no_grad()
+def our_logits(net, ids):
+    tree = Tree()
+    return net.logits(run_tree(net, tree, [tree.add(tuple(ids))])).cpu()
+
+
+def hf_logits(hf, ids):
+    return hf(torch.tensor([list(ids)])).logits[0]
+
+
+def command(script, *flags, launcher=(), **env):
+    words = [sys.executable, *launcher, str(ROOT / script), *map(str, flags)]
+    return subprocess.run(words, capture_output=True, text=True, env=os.environ | env, timeout=600)
+
+
+@pytest.fixture
+def call(monkeypatch, tmp_path, capsys):
+    """Run a script's main in this process, in a scratch folder, and return what it printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(script, *flags):
+        monkeypatch.setattr(sys, "argv", [f"{script.__name__}.py", *map(str, flags)])
+        capsys.readouterr()
+        script.main()
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def refused(call):
+    """Run a script that must refuse, and return its one line."""
+
+    def run(script, *flags):
+        with pytest.raises(SystemExit) as stop:
+            call(script, *flags)
+        assert stop.value.code.startswith("error: ") and "\n" not in stop.value.code
+        return stop.value.code
+
+    return run

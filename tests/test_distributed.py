@@ -1,0 +1,70 @@
+"""Two CPU processes under torchrun, against one."""
+
+import pytest
+import torch
+from conftest import QUICK, command
+from test_runs import lines, outcome
+
+import train
+
+TORCHRUN = [
+    "-m",
+    "torch.distributed.run",
+    "--nproc-per-node",
+    "2",
+    "--master-addr",
+    "127.0.0.1",
+    "--master-port",
+    "29631",
+]
+UNEVEN = [*QUICK, "--groups", "3", "--group-size", "3", "--token-budget", "200", "--minibatch", "0", "--kl", "0.1"]
+
+
+def torchrun(*flags):
+    done = command("train.py", *flags, launcher=TORCHRUN)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("flags", [[], ["--shard"], ["--shard", "--lora", "2", "--recompute"]])
+def test_two_processes_get_the_gradient_of_one(call, tmp_path, flags):
+    call(train, *UNEVEN, *flags[1:], "--steps", 1, "--out", "one")
+    assert torchrun(*UNEVEN, *flags, "--steps", 1, "--out", tmp_path / "two").count("The run is in") == 1
+    one, two = (torch.load(tmp_path / run / "state.pt") for run in ("one", "two"))
+    assert one["stats"] == two["stats"]
+    torch.testing.assert_close(two["moments"], one["moments"], atol=1e-7, rtol=1e-3)  # a multiple of the gradient
+    [a], [b] = (lines(tmp_path / run / "metrics.jsonl") for run in ("one", "two"))
+    assert a["reward_by_episode"] == b["reward_by_episode"] and b["grad_norm"] == pytest.approx(
+        a["grad_norm"], rel=1e-4
+    )
+    assert a["grad_norm"] > 0
+
+
+def test_a_sharded_run_resumes_exactly_and_on_one_process(call, tmp_path):
+    torchrun(*UNEVEN, "--shard", "--steps", 4, "--out", tmp_path / "whole")
+    torchrun(*UNEVEN, "--shard", "--steps", 2, "--out", tmp_path / "parts")
+    torchrun("--resume", tmp_path / "parts", "--steps", 4)
+    assert outcome(tmp_path / "parts") == outcome(tmp_path / "whole")
+    call(train, "--resume", "parts", "--steps", 5, "--no-shard")
+    assert len(lines(tmp_path / "parts/metrics.jsonl")) == 5
+
+
+def test_no_hang_when_a_process_has_nothing_to_play_or_to_learn(tmp_path):
+    """One meta-episode a step leaves a process idle. Its first return equals the mean, so no turn has an advantage."""
+    flags = [
+        "--groups",
+        1,
+        "--group-size",
+        1,
+        "--estimator",
+        "reinforce",
+        "--episodes",
+        1,
+        "--explore",
+        0,
+        "--gamma-step",
+        1,
+    ]
+    torchrun(*QUICK, *flags, "--shard", "--pop-size", 1, "--steps", 4, "--out", tmp_path / "run")
+    tokens = [row["update_tokens"] for row in lines(tmp_path / "run/metrics.jsonl")]
+    assert tokens[0] == 0 < max(tokens)

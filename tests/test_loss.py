@@ -1,0 +1,210 @@
+"""The tree's loss and gradient, against transformers scoring one row at a time."""
+
+import math
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from conftest import DEVICES, hf_logits, load_ours, random_hf, settings, tiny_agent
+from test_generate import branching_prompts
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import agent as agents
+import errors
+import loss
+import model
+import update
+from generate import Reply, Request, Sampler, Sampling
+from rollout import Turn
+
+CHOICES = ((3,), (4, 5), (4, 6), (7, 8, 9))
+
+
+def random_turns(seed, count=25):
+    rng, turns = random.Random(seed), []
+    for prompt in branching_prompts(rng, count, longest=90):
+        choices = rng.choice([(), CHOICES, CHOICES[:2]])
+        ids = rng.choice(choices) if choices else tuple(rng.choices(range(20, 24), k=rng.randint(1, 9)))
+        sampled = tuple(rng.uniform(-2, 0) if choices else rng.uniform(-8, -4) for _ in ids)
+        kind, advantage = rng.choice(["action", "reflection"]), rng.choice([0, rng.gauss(0, 1), rng.gauss(0, 1)])
+        turns.append(Turn(kind, 0, prompt, Reply(ids, sampled), choices, advantage=advantage))
+    return turns + turns[:3]
+
+
+def plain_loss(hf, start, turns, args, explore, clip):
+    """The objective as docs/method.md states it, one token at a time."""
+    terms = []
+    for turn in turns:
+        (ids, sampled), a = turn.reply, turn.advantage
+        now, then = (hf_logits(m, turn.prompt + ids)[len(turn.prompt) - 1 :] / args.temperature for m in (hf, start))
+        for i, token in enumerate(ids):
+            legal = sorted({c[i] for c in turn.choices if c[:i] == ids[:i]}) or list(range(now.shape[1]))
+            if len(legal) == 1:
+                continue
+            logp, k = now[i, legal].log_softmax(0), legal.index(token)
+            ratio = (logp[k] - sampled[i]).exp()
+            term = torch.max(-a * ratio, -a * ratio.clamp(1 - clip, 1 + clip))
+            term = term.clamp(max=-a * args.dual_clip) if a < 0 else term
+            back = then[i, legal].log_softmax(0)[k].detach() - logp[k]
+            term = term + args.kl * (back.exp() - back - 1).clamp(max=10) + args.entropy * (logp.exp() * logp).sum()
+            term = term - (explore * logp.mean() if turn.choices else 0)
+            terms.append(term * (args.reflection_weight if turn.kind == "reflection" else 1))
+    return sum(terms) / len(terms), len(terms)
+
+
+def gradient(net):
+    return {
+        part: p.grad[rows].cpu()
+        for name, p in net.named_parameters()
+        for part, rows in model.stored_as(name, net.config).items()
+    }
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "seed, family, tied, extra",
+    [
+        (0, "llama", False, dict(token_budget=10_000)),
+        (1, "llama", True, dict(token_budget=1, temperature=0.7)),
+        (2, "qwen2", True, dict(token_budget=300, kl=0.3, entropy=0.05)),
+        (3, "qwen3", False, dict(token_budget=150, kl=0.1, recompute=True)),
+    ],
+)
+def test_tree_gradient_is_the_row_by_row_gradient(tmp_path, monkeypatch, seed, family, tied, extra, device):
+    monkeypatch.setitem(loss.LOGITS_AT_ONCE, device, 2000)
+    hf, args = random_hf(tmp_path, family, tie_word_embeddings=tied), settings(**extra)
+    start, net, turns = type(hf).from_pretrained(tmp_path), load_ours(tmp_path, device=device), random_turns(seed)
+    reference = agents.make_trainable(net, args)
+    for p in [*hf.parameters(), *net.parameters()]:
+        p.data.mul_(1.05)
+    expected, count = plain_loss(hf, start, turns, args, 0.1, 0.2)
+    expected.backward()
+    sums = update.accumulate(net, reference, turns, args, 0.1, 0.2)
+    assert sums["loss"] / count == pytest.approx(expected.item(), abs=1e-5)
+    torch.testing.assert_close(gradient(net), {name: p.grad for name, p in hf.named_parameters()}, atol=2e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_bf16_gradient_is_close_to_the_fp32_one(tmp_path, device):
+    random_hf(tmp_path)
+    flat = []
+    for dtype in (torch.float32, torch.bfloat16):
+        net = load_ours(tmp_path, dtype, device)
+        update.accumulate(net, None, random_turns(0), settings(dual_clip=1e9), 0.1, math.inf)
+        flat.append(torch.cat([g.flatten() for g in gradient(net).values()]))
+    assert flat[1].dtype == torch.float32
+    assert 0 < (flat[0] - flat[1]).norm() < 0.05 * flat[0].norm()
+
+
+@pytest.mark.parametrize("lora", [0, 4])
+def test_the_gradient_does_not_depend_on_the_token_budget(lora):
+    results = []
+    for budget in (1, 200, 10_000):
+        agent, reference, args = tiny_agent(token_budget=budget, lora=lora, kl=0.1)
+        sums = update.accumulate(agent.model, reference, random_turns(5), args, 0.1, 0.2)
+        results.append(([p.grad for p in agent.model.parameters() if p.requires_grad], sums["update_tokens"]))
+    assert results[0][1] > results[1][1] > results[2][1]
+    for gradients, _ in results[1:]:
+        torch.testing.assert_close(gradients, results[0][0], atol=1e-6, rtol=1e-3)
+
+
+@pytest.mark.parametrize("choices", [(), CHOICES])
+@pytest.mark.parametrize("sampling", [Sampling(), Sampling(0.7, 20, 0.8), Sampling(0.7, 2, 1.0)])
+def test_the_trainer_scores_the_distribution_that_was_sampled(tmp_path, sampling, choices):
+    random_hf(tmp_path)
+    net, prompts = load_ours(tmp_path), branching_prompts(random.Random(0), 20)
+    replies = Sampler(net, sampling, 10_000)([Request(p, i, 20, choices=choices) for i, p in enumerate(prompts)])
+    turns = [Turn("action", 0, p, reply, choices, advantage=1.0) for p, reply in zip(prompts, replies, strict=True)]
+    sums = update.accumulate(net, None, turns, settings(**sampling._asdict()), 0.0, 1e-4)
+    assert sums["targets"] >= 20 and sums["clipped"] == 0  # no ratio is 1e-4 away from 1
+
+
+def test_in_bf16_the_gap_is_logged_and_the_first_update_is_not_clipped():
+    agent, _, args = tiny_agent(dtype="bf16", clip=1e-9, minibatch=0)
+    prompts = branching_prompts(random.Random(0), 20)
+    full = Sampler(tiny_agent()[0].model, Sampling(), 10_000)  # in fp32, so that the gap is there on any hardware
+    turns = [Turn("action", 0, p, full([Request(p, 0, 5)])[0], advantage=1.0) for p in prompts]
+    row = update.update(agent.model, None, update.make_optimizer(agent.model, args), turns, args, 0)
+    assert 0 < row["logprob_gap"] < 0.05 and row["clipped"] == 0
+
+
+def test_dividing_by_the_samplers_probability_leaves_no_bias():
+    """A sampler that is off by a lot: the expected gradient is still that of the expected reward."""
+    logits, drawn, reward = torch.zeros(2, requires_grad=True), torch.tensor([0.3, 0.7]), torch.tensor([1.0, -2.0])
+    losses = loss.clipped_loss(logits.log_softmax(0) - drawn.log(), reward, math.inf, 3.0)
+    [got], [wanted] = (
+        torch.autograd.grad(drawn @ losses, logits),
+        torch.autograd.grad(-logits.softmax(0) @ reward, logits),
+    )
+    torch.testing.assert_close(got, wanted)
+
+
+def test_every_token_weighs_the_same_so_a_long_wrong_reply_is_not_spared():
+    agent, _, args = tiny_agent()
+    [short, long] = Sampler(agent.model, Sampling(), 10_000)([Request((1,), 0, 10), Request((2,), 0, 1000)])
+    turns = [Turn("action", 0, (1,), short, advantage=-1.0), Turn("action", 0, (2,), long, advantage=-1.0)]
+    for turn, tokens in zip(turns, (10, 1000), strict=True):
+        assert loss.backward(agent.model, None, [turn], args, 0.0, 0.2, 1010)["loss"] == pytest.approx(tokens, rel=1e-3)
+
+
+def test_turns_that_add_nothing_are_not_computed():
+    agent, _, args = tiny_agent()
+    turns = [Turn("action", 0, (n,) * 50, Reply((1,), (-5.0,)), advantage=float(n == 1)) for n in range(4)]
+    assert update.accumulate(agent.model, None, turns, args, 0.1, 0.2)["update_tokens"] == 50
+
+
+@pytest.mark.parametrize("advantage", [-1.0, 1.0])
+@pytest.mark.parametrize("log_ratio", [-100.0, 100.0])
+def test_a_huge_log_ratio_stays_finite(log_ratio, advantage):
+    x = torch.tensor([log_ratio], requires_grad=True)
+    value = loss.clipped_loss(x, torch.tensor([advantage]), math.inf, 3.0) + loss.k3(x)
+    value.backward()
+    assert value.isfinite() and x.grad.isfinite()
+
+
+def test_a_step_that_is_not_finite_is_not_applied():
+    agent, _, args = tiny_agent(minibatch=0)
+    before, optimizer = [p.clone() for p in agent.model.parameters()], update.make_optimizer(agent.model, args)
+    turns = [replace(turn, advantage=math.nan) for turn in random_turns(0)]
+    assert update.update(agent.model, None, optimizer, turns, args, 0)["skipped_updates"] == 1
+    assert all(map(torch.equal, before, agent.model.parameters())) and not optimizer.state
+
+
+def test_the_step_is_adamw_on_the_clipped_gradient():
+    (ours, _, args), (plain, _, _) = (
+        tiny_agent(grad_norm=0.01, minibatch=0, warmup_steps=0, explore=0.0) for _ in "ab"
+    )
+    optimizers = (
+        update.make_optimizer(ours.model, args),
+        torch.optim.AdamW(plain.model.parameters(), args.lr, args.betas, weight_decay=0),
+    )
+    for step, scale in enumerate((1, 100)):
+        turns = [replace(turn, advantage=scale * turn.advantage) for turn in random_turns(step)]
+        update.update(ours.model, None, optimizers[0], turns, args, step)
+        plain.model.zero_grad()
+        update.accumulate(plain.model, None, turns, args, 0.0, math.inf)
+        torch.nn.utils.clip_grad_norm_(plain.model.parameters(), 0.01)
+        optimizers[1].step()
+    torch.testing.assert_close(list(ours.model.parameters()), list(plain.model.parameters()), atol=2e-5, rtol=0)
+
+
+def test_the_full_logit_matrix_is_never_held(tmp_path):
+    random_hf(tmp_path, vocab_size=150_000, hidden_size=8, num_hidden_layers=1)
+    net, sizes = load_ours(tmp_path), []
+
+    class Sizes(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            out = op(*args, **kwargs or {})
+            sizes.append(out.numel() if torch.is_tensor(out) else 0)
+            return out
+
+    turns = [Turn("action", 0, (n,), Reply((5,) * 100, (-12.0,) * 100), advantage=1.0) for n in range(80)]
+    with Sizes():
+        assert update.accumulate(net, None, turns, settings(), 0.0, 0.2)["targets"] == 8000
+    assert max(sizes) <= 8000 * 150_000 / 100
+
+
+def test_running_out_of_memory_names_the_flag():
+    with pytest.raises(errors.UserError, match="--token-budget"), errors.if_out_of_memory("lower --token-budget"):
+        torch.empty(2**60, dtype=torch.uint8)
