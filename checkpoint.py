@@ -29,6 +29,13 @@ if TYPE_CHECKING:
     from train import Args
 
 
+def source(args: Args) -> str:
+    """The model to load. A resumed run needs its starting model only as the base of adapters or of the KL."""
+    if args.resume and (args.resume / "state.pt").exists() and not (args.lora or args.kl):
+        return str(args.resume / "model")
+    return args.model
+
+
 @contextmanager
 def opened(args: Args) -> Iterator[Path]:
     """The run folder, new or resumed, with the first process as its only writer."""
@@ -55,7 +62,10 @@ def ctrl_c() -> Iterator[threading.Event]:
         if pressed.is_set() and distributed.WORLD == 1:  # torchrun itself repeats a signal
             raise KeyboardInterrupt
         pressed.set()
-        os.write(2, b"\nSaving at the end of this step. Press Ctrl-C again to stop without saving.\n")
+        if distributed.WORLD == 1:
+            os.write(2, b"\nSaving at the end of this step. Press Ctrl-C again to stop without saving.\n")
+        elif distributed.RANK == 0:
+            os.write(2, b"\nSaving if this step ends within torchrun's shutdown timeout. Continue with --resume.\n")
 
     before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
     try:

@@ -24,7 +24,7 @@ def given(kind: type, argv: list[str] | None = None) -> dict[str, Any]:
     with box_as_line():
         values = dataclasses.asdict(tyro.cli(kind, args=argv))
     typed = {word.partition("=")[0].replace("_", "-") for word in argv}
-    return {name: value for name, value in values.items() if {flag(name), flag(f"no_{name}")} & typed}
+    return {name: x for name, x in values.items() if x is not None and {flag(name), flag(f"no_{name}")} & typed}
 
 
 @contextmanager

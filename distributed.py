@@ -69,14 +69,15 @@ def shard(model: Transformer) -> None:
     The embedding and the head stay whole, because the loss reads the head outside of any forward.
     """
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, share_comm_ctx
 
     mesh = init_device_mesh(model.device.type, (WORLD,))
     policy = MixedPrecisionPolicy(model.dtype, reduce_dtype=torch.float32)
-    for layer in model.layers:
-        sharded = fully_shard(layer, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
-        sharded.set_gradient_divide_factor(1.0)  # the loss is divided by the global count already
-        sharded.set_force_sum_reduction_for_comms(True)
+    layers = [fully_shard(layer, mesh=mesh, mp_policy=policy, reshard_after_forward=True) for layer in model.layers]
+    share_comm_ctx(layers)  # or each layer would hold on to its whole gradient until the backward pass ends
+    for layer in layers:
+        layer.set_gradient_divide_factor(1.0)  # the loss is divided by the global count already
+        layer.set_force_sum_reduction_for_comms(True)
 
 
 def is_sharded(tensor: Tensor) -> bool:

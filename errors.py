@@ -24,7 +24,8 @@ def printable(text: str) -> str:
 def one_line() -> Iterator[None]:
     """Run a script's body. A bug still gets its traceback."""
     try:
-        yield
+        with if_out_of_memory("pick a smaller --model, or train with --lora 16"):
+            yield
     except (UserError, OSError) as error:
         sys.exit("error: " + printable(" ".join(str(error).split())))
     except KeyboardInterrupt:

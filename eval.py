@@ -117,13 +117,14 @@ def enumerated(game: envs.Game, pool: list[Member], agent: Agent, policy: Policy
     from rollout import drive, meta_episode
 
     seats = population.seats(game, args.seat)
-    if len(pool) * len(seats) * game.DEALS ** (args.episodes if args.deal == "fresh" else 1) > MOST_BRANCHES:
+    most = args.eval_tasks if args.style == "think" else MOST_BRANCHES  # long replies make each branch costly
+    if len(pool) * len(seats) * game.DEALS ** (args.episodes if args.deal == "fresh" else 1) > most:
         return None
     done: Weighted = []
     todo = [(Task(*parts), Branch(())) for parts in product(pool, seats, range(game.DEALS))]
     while todo:
         metas = drive([meta_episode(game, task, agent.prompter, luck, 0, 0) for task, luck in todo], policy)
-        if len(done) + sum(luck.breadth for _, luck in todo) > MOST_BRANCHES:
+        if len(done) + sum(luck.breadth for _, luck in todo) > most:
             return None
         done += [(meta, task.member.weight * luck.chance) for meta, (task, luck) in zip(metas, todo, strict=True)]
         todo = [(task, Branch(script)) for task, luck in todo for script in luck.others]
@@ -274,7 +275,7 @@ def main() -> None:
     from train import resolve
 
     with one_line():
-        given = {name: value for name, value in cli.given(EvalArgs).items() if value is not None}
+        given = cli.given(EvalArgs)
         own = EvalArgs(**given)
         require((own.run is None) != (own.model is None), "give either --run RUN or --model MODEL")
         require(not (own.run and own.preset), "--preset goes with --model: --run has its own settings")

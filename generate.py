@@ -20,13 +20,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cache import Cache
 from errors import if_out_of_memory, require
-from model import Transformer, head_size
-from prefix import Blocks, Ids, Span, Tree, inputs, places, subtrees
+from model import Transformer
+from prefix import Blocks, Ids, Span, places, subtrees
 
 # Longer bursts regroup less often, but a finished row idles until its burst ends.
 BURST = {"cpu": 16, "mps": 32, "cuda": 128}
-PREFILL = {"cpu": 1024, "mps": 2048, "cuda": 8192}  # nodes per pass; on a CPU they should stay in cache
 
 
 class Request(NamedTuple):
@@ -98,13 +98,10 @@ class Sampler:
     """Answers requests with the weights that `model` has now. Make a new one after an update."""
 
     def __init__(self, model: Transformer, sampling: Sampling, cache_tokens: int) -> None:
-        self.model, self.sampling, self.cache_tokens = model.snapshot(), sampling, cache_tokens
-        self.tree, c = Tree(), model.config
-        shape = (1, 2 * c.num_key_value_heads, head_size(c))  # [node, keys then values, D]
-        self.cache = [torch.zeros(shape, dtype=model.dtype, device=model.device) for _ in model.layers]
+        self.model, self.sampling = model.snapshot(), sampling
+        self.cache = Cache(self.model, cache_tokens)
         self.written: dict[Request, Reply] = {}
         self.forks: dict[tuple[Ids, Ids], tuple[list[float], list[float]]] = {}  # log-probabilities, running sum
-        self.computed = 0  # tokens that went through the layers
 
     @torch.inference_mode()
     def __call__(self, requests: list[Request]) -> list[Reply]:
@@ -115,11 +112,7 @@ class Sampler:
             requests = [request._replace(seed=0) for request in requests]
         with if_out_of_memory("lower --cache-tokens or --reply-tokens"):
             chosen = iter(self.choose([request for request in requests if request.choices]))
-            new = sorted(
-                dict.fromkeys(r for r in requests if not r.choices and r not in self.written), key=lambda r: r[:3]
-            )
-            for wave in subtrees([r.prompt for r in new], self.cache_tokens, [r.limit for r in new]):
-                self.write(new[wave])
+            self.write([request for request in requests if not request.choices and request not in self.written])
         return [next(chosen) if request.choices else self.written[request] for request in requests]
 
     def choose(self, requests: list[Request]) -> list[Reply]:
@@ -139,8 +132,8 @@ class Sampler:
                     ids, logprobs = (*ids, legal[pick]), (*logprobs, logp[pick])
                 replies[i] = Reply(ids, logprobs)
             live, asked = list(waiting), sorted(set(waiting.values()))
-            for wave in subtrees([ids for ids, _ in asked], self.cache_tokens):
-                hidden = self.extend([ids for ids, _ in asked[wave]])
+            for wave in subtrees([ids for ids, _ in asked], self.cache.limit):
+                hidden = self.cache.last_hidden([ids for ids, _ in asked[wave]])
                 logits = self.model.logits(hidden, padded([legal for _, legal in asked[wave]], self.model.device))
                 logps, weights = self.sampling.weights(logits)
                 require(not logps.isnan().any(), "the model's output is NaN: check its weights, or lower --lr")
@@ -148,74 +141,31 @@ class Sampler:
                     self.forks[key] = logp, list(accumulate(weight))
         return replies
 
-    def extend(self, sequences: list[Ids], room: int = 0) -> Tensor:
-        """Cache sorted sequences, leaving `room` for more nodes. Returns each one's last hidden state."""
-        distinct, before = list(dict.fromkeys(sequences)), len(self.tree)
-        spans = [self.tree.add(ids) for ids in distinct]
-        if before and len(self.tree) + room > self.cache_tokens:  # full: forget, and compute again
-            self.tree = Tree()
-            return self.extend(sequences, room)
-        if len(self.tree) + room > len(self.cache[0]):
-            size = max(len(self.tree) + room, min(2 * len(self.cache[0]), self.cache_tokens))
-            for layer, old in enumerate(self.cache):
-                self.cache[layer] = old.new_empty(size, *old.shape[1:])
-                self.cache[layer][: len(old)] = old
-        passes: list[list[Span]] = [[]]
-        space = limit = PREFILL[self.model.device.type]
-        ends = []  # where each sequence's last node comes among all that are computed
-        total = 0
-        for path, start in spans:
-            start = min(start, len(path) - 1)  # hidden states are not kept, so the last node always runs
-            total += len(path) - start
-            ends.append(total - 1)
-            while start < len(path):
-                if space == 0:
-                    passes.append([])
-                    space = limit
-                stop = min(len(path), start + space)
-                passes[-1].append(Span(path[:stop], start))
-                space, start = space - (stop - start), stop
-        wanted = np.array(ends)
-        hidden = [self.prefill(spans)[wanted[wanted // limit == i] % limit] for i, spans in enumerate(passes)]
-        row = {ids: i for i, ids in enumerate(distinct)}
-        return torch.cat(hidden)[[row[ids] for ids in sequences]]
-
-    def prefill(self, spans: list[Span]) -> Tensor:
-        nodes, tokens, positions = inputs(self.tree, spans, self.model.device)
-        blocks = Blocks(spans, self.model)
-
-        def attend(layer: int, q: Tensor, kv: Tensor) -> Tensor:
-            return blocks.attend(q, blocks.gather(self.cache[layer].index_copy_(0, nodes, kv)))
-
-        self.computed += len(nodes)
-        return self.model(tokens, positions, attend)
-
     def write(self, requests: list[Request]) -> None:
-        """Free text for sorted requests that fit in the cache together."""
-        # Decoding starts by feeding the prompt's last token, so the cache needs all but that.
-        self.extend(sorted(r.prompt[:-1] or r.prompt for r in requests), room=sum(r.limit for r in requests))
+        """Free text. Rows that do not fit in the cache wait until others retire."""
         live = dict.fromkeys(requests, Reply())
         while live:
-            for request, reply in self.burst(live):
+            steps = min(BURST[self.model.device.type], max(r.limit - len(reply.ids) for r, reply in live.items()))
+            rows = sorted(live.items(), key=lambda row: row[0].prompt + row[1].ids)
+            fitting = subtrees([request.prompt + reply.ids for request, reply in rows], self.cache.limit, steps)[0]
+            for request, reply in self.burst(dict(rows[fitting]), steps):
+                live[request] = reply
                 if reply.ids[-1] in request.stop or len(reply.ids) == request.limit:
-                    self.written[request] = reply
-                    del live[request]
-                else:
-                    live[request] = reply
+                    self.written[request] = live.pop(request)
 
-    def burst(self, live: dict[Request, Reply]) -> list[tuple[Request, Reply]]:
-        """Decode a few tokens for every row, and add those that are kept to the tree."""
-        model, device, rows = self.model, self.model.device, len(live)
-        steps = min(BURST[device.type], max(request.limit - len(reply.ids) for request, reply in live.items()))
+    def burst(self, live: dict[Request, Reply], steps: int) -> list[tuple[Request, Reply]]:
+        """Decode `steps` tokens for every row, and add those that are kept to the cache."""
+        model, cache, device, rows = self.model, self.cache, self.model.device, len(live)
         texts = [request.prompt + reply.ids for request, reply in live.items()]
+        # The first step feeds each row's last token, so the cache needs all but that.
+        cached = cache.add([ids[:-1] for ids in texts], room=rows * steps)
+        cache.run(cached)
         future = np.arange(-rows * steps, 0).reshape(rows, steps)  # stand-ins for the nodes to come
-        spans = [
-            Span(np.concatenate([self.tree.add(ids[:-1]).path, future[i]]), len(ids) - 1) for i, ids in enumerate(texts)
-        ]
+        spans = [Span(np.concatenate([path, future[i]]), len(path)) for i, (path, _) in enumerate(cached)]
         blocks = Blocks(spans, model, ahead=steps - 1)
         slots = places(blocks.keys, blocks.keys < 0).view(rows, steps, -1)  # [rows, steps, 2 * kv_heads]
         blocks.keys.clamp_(min=0)  # a stand-in is masked until it is written, but must be finite
-        buffers = [blocks.gather(layer) for layer in self.cache]
+        buffers = [blocks.gather(layer) for layer in cache.layers]
 
         # All that a step reads or writes is a tensor at a fixed address, as a CUDA graph requires.
         t = torch.zeros(1, dtype=torch.long, device=device)
@@ -244,7 +194,7 @@ class Sampler:
             t.add_(1)
 
         repeat(step, steps, device)
-        self.computed += rows * steps
+        cache.computed += rows * steps
         require(not logprobs.isnan().any(), "the model's output is NaN: check its weights, or lower --lr")
 
         results, nodes, sources = [], [], []
@@ -255,11 +205,11 @@ class Sampler:
                 next((j + 1 for j, x in enumerate(new) if x in request.stop), steps), request.limit - len(reply.ids)
             )
             results.append((request, Reply(reply.ids + tuple(new[:n]), reply.logprobs + tuple(logp[:n]))))
-            path, start = self.tree.add(texts[i] + tuple(new[: n - 1]), known=len(texts[i]) - 1)
+            path, start = cache.tree.add(texts[i] + tuple(new[: n - 1]), known=len(texts[i]) - 1)
             nodes += path[start:].tolist()
             sources += range(i * steps + n - (len(path) - start), i * steps + n)
         target, source = torch.tensor(nodes, dtype=torch.long, device=device), slots.flatten(0, 1)[sources]
-        for layer, buffer in zip(self.cache, buffers, strict=True):
+        for layer, buffer in zip(cache.layers, buffers, strict=True):
             layer.index_copy_(0, target, F.embedding(source, buffer))
         return results
 

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+from pathlib import Path
 
 import torch
 
@@ -39,4 +40,7 @@ def memory(device: torch.device) -> int | None:
     """The bytes that the device has in all, where the system tells."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
+    container = Path("/sys/fs/cgroup/memory.max")
+    if container.exists() and container.read_text().strip().isdigit():
+        return int(container.read_text())
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else None

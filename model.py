@@ -264,7 +264,7 @@ def tensors(model: Transformer) -> Iterator[tuple[str, Tensor]]:
     for name, _ in Transformer(model.config, model.vocab, model.device, model.dtype).named_parameters():
         weight = model.weight(name)
         for part, rows in stored_as(name, model.config).items():
-            yield part, weight[rows].to("cpu", torch.float32, copy=True)
+            yield part, weight[rows].to("cpu", torch.float32)
 
 
 def save(config: Config, weights: dict[str, Tensor], folder: Path) -> None:

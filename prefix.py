@@ -63,14 +63,14 @@ def shared_length(a: Ids, b: Ids) -> int:
     return low
 
 
-def subtrees(sequences: list[Ids], budget: int, extra: list[int] | None = None) -> list[slice]:
-    """Cut sorted sequences into runs of at most `budget` nodes, each sequence adding its `extra`.
+def subtrees(sequences: list[Ids], budget: int, extra: int = 0) -> list[slice]:
+    """Cut sorted sequences into runs of at most `budget` nodes, each sequence taking `extra` more.
 
     A sequence that is over the budget on its own gets a run to itself.
     """
     cuts, size = [0], 0
     for i, ids in enumerate(sequences):
-        alone = len(ids) + (extra[i] if extra else 0)
+        alone = len(ids) + extra
         added = alone - (shared_length(sequences[i - 1], ids) if i else 0)
         if i and added and size + added > budget:
             cuts.append(i)

@@ -69,23 +69,18 @@ class Prompter:
     def prompt(self, memory: list[Ids], episode: int, log: list[Ids], actions: tuple[str, ...]) -> tuple[Ids, int]:
         """The prompt for one of `actions`, or for a reflection if there are none; and the parts dropped.
 
-        Over the limit, the oldest episodes go first, then this episode's oldest turns.
+        Over the limit, the oldest episodes go first, then the turns between this one's first and last.
         """
         tail: Ids = () if actions else self.chat.encode(LESSON)
         if self.think:
             text = ACT.format(" or ".join(f"<action>{action}</action>" for action in actions)) if actions else REFLECT
             tail = self.chat.encode(text) + self.chat.after
-        heading, optional = self.heading(episode), memory + log[:-1]
-        size = len(self.head) + sum(map(len, optional)) + len(heading) + len(log[-1]) + len(tail)
-        dropped = 0
-        while size > self.limit and dropped < len(optional):
-            size, dropped = size - len(optional[dropped]), dropped + 1
-        if size > self.limit:
-            require(
-                False,
-                f"the rules and one turn take {size} tokens, over the limit of {self.limit}: raise --prompt-tokens",
-            )
-        parts = [*memory[dropped:], heading, *log[max(0, dropped - len(memory)) :], tail]
+        parts, dropped = [*memory, self.heading(episode), *log, tail], 0
+        while (size := len(self.head) + sum(map(len, parts))) > self.limit:
+            can_drop = dropped < len(memory) + max(0, len(log) - 2)
+            require(can_drop, f"the rules and a turn take {size} tokens, over {self.limit}: raise --prompt-tokens")
+            del parts[0 if dropped < len(memory) else 2]
+            dropped += 1
         return sum(parts, self.head), dropped
 
     def choices(self, actions: tuple[str, ...]) -> tuple[Ids, ...]:

@@ -43,9 +43,10 @@ def create(out: Path | None, stem: str) -> Path:
         out.mkdir(parents=True, exist_ok=True)
         check_unused(out)
         return out
+    Path("runs").mkdir(exist_ok=True)
     for n in count(1):
         try:
-            (folder := Path("runs") / f"{stem}-{n}").mkdir(parents=True)
+            (folder := Path("runs") / f"{stem}-{n}").mkdir()
             break
         except FileExistsError:
             continue

@@ -16,6 +16,7 @@ import advantage
 import cli
 import envs
 import population
+import presets
 import runs
 from errors import UserError, one_line, require
 
@@ -68,7 +69,7 @@ class Args:
     """Sample among the legal actions, or reason freely and then give a tagged answer."""
     reflection_tokens: int = 8
     """The longest reflection in the choose style. The model may end it sooner."""
-    reflection_draws: int = 1
+    reflection_draws: int = 2
     """Streams of dice that a step's reflections share, so that equal pasts share tokens. 0 gives each its own."""
     reply_tokens: int = 256
     """The longest reply in the think style."""
@@ -164,38 +165,6 @@ class Args:
     """Time between checkpoints; 0 saves at every step."""
 
 
-TINY = {"steps": 150, "decay_steps": 150, "lr": 2e-3, "token_budget": 16384}
-THINK = {"groups": 8, "group_size": 8, "reflection_draws": 0, "reflection_weight": 1.0, "lr": 2e-5, "eval_tasks": 96}
-PAPER = {
-    **{
-        "model": "Qwen/Qwen3-4B",
-        "steps": 150,
-        "groups": 16,
-        "group_size": 8,
-        "minibatch": 64,
-        "clip": 0.2,
-        "anchor": "across",
-    },
-    **{"style": "think", "memory": "reflections", "stop_at_success": True, "reply_tokens": 4096, "temperature": 1.0},
-    **{"opponents": ("conservative", "aggressive", "intermediate"), "weights": (0.3, 0.3, 0.4)},
-    **{"rescale": False, "reward_scale": 5.0, "length_cost": 2.0, "reflection_draws": 0, "reflection_weight": 1.0},
-    **{"lr": 1e-6, "lr_floor": 1.0, "warmup_steps": 0, "betas": (0.9, 0.999), "weight_decay": 0.01},
-    **{"explore": 0.0, "entropy": 0.001, "kl": 0.1, "token_budget": 8192, "recompute": True},
-    **{"eval_temperature": 0.7, "eval_top_k": 20, "eval_top_p": 0.8, "eval_tasks": 128},
-}
-MAY_CHANGE = {
-    "resume",
-    "steps",
-    "device",
-    "dtype",
-    "token_budget",
-    "cache_tokens",
-    "recompute",
-    "shard",
-    "save_minutes",
-}
-
-
 def resolve(given: dict[str, Any], run: Path | None = None) -> Args:
     """Lay the flags that were given over a saved run's, or else over the defaults that suit them."""
     if run:
@@ -203,8 +172,7 @@ def resolve(given: dict[str, Any], run: Path | None = None) -> Args:
         unknown = base.keys() - asdict(Args()).keys()
         require(not unknown, f"{run / 'config.json'} has unknown settings: {', '.join(sorted(unknown))}")
     else:
-        base = (THINK if given.get("style") == "think" else {}) | (TINY if given.get("model") == "tiny" else {})
-        base |= PAPER if given.get("preset") else {}
+        base = presets.defaults(given)
     if given.keys() & {"opponents", "pop_size"}:  # a new pool replaces the old one whole
         base |= {"opponents": (), "weights": ()}
     values = base | given
@@ -220,19 +188,15 @@ def resolve(given: dict[str, Any], run: Path | None = None) -> Args:
 def checked(args: Args) -> Args:
     cli.check_range(args, "pop_size episodes memory_size groups group_size decay_steps token_budget cache_tokens", 1)
     cli.check_range(args, "reflection_tokens reply_tokens prompt_tokens eval_tasks dual_clip", 1)
-    cli.check_range(
-        args, "steps reflection_draws top_k invalid_cost length_cost lr weight_decay warmup_steps explore", 0
-    )
-    cli.check_range(args, "entropy kl reflection_weight minibatch lora eval_temperature eval_top_k save_minutes", 0)
+    cli.check_range(args, "steps reflection_draws top_k invalid_cost length_cost lr weight_decay warmup_steps", 0)
+    cli.check_range(args, "explore entropy kl reflection_weight minibatch lora eval_temperature eval_top_k", 0)
+    cli.check_range(args, "seed save_minutes", 0, 2**63)
     cli.check_range(args, "gamma_step gamma_traj lr_floor explore_floor", 0, 1)
     cli.check_range(args, "temperature reward_scale grad_norm clip weights", 0, above=True)
     cli.check_range(args, "top_p eval_top_p", 0, 1, above=True)
     cli.check_range(args, "betas", 0, 0.99999)
-    cli.check_range(args, "seed", 0, 2**63)
-    alone = args.group_size == 1 and args.estimator != "reinforce"
-    require(
-        not alone, f"--group-size 1 leaves --estimator {args.estimator} nothing to compare: raise it, or use reinforce"
-    )
+    if args.group_size == 1 and args.estimator != "reinforce":
+        raise UserError(f"--group-size 1 leaves --estimator {args.estimator} no baseline: raise it, or use reinforce")
     population.from_args(envs.load(args.env), args)
     return args
 
@@ -253,10 +217,7 @@ def train_step(
     sampler = Sampler(agent.model, Sampling(args.temperature, args.top_k, args.top_p), args.cache_tokens)
     plays = rollout.start_groups(game, tasks, agent.prompter, args, rng)
     metas = distributed.gather(rollout.drive(distributed.share(plays), sampler))
-    played = {
-        "rollout_tokens": sum(distributed.gather([sampler.computed])),
-        "rollout_seconds": time.perf_counter() - start,
-    }
+    tokens, seconds = sum(distributed.gather([sampler.cache.computed])), time.perf_counter() - start
     del sampler  # its weights and cache make room for the update
 
     groups = [metas[i : i + args.group_size] for i in range(0, len(metas), args.group_size)]
@@ -264,8 +225,9 @@ def train_step(
 
     learned = update(agent.model, reference, optimizer, [turn for meta in metas for turn in meta.turns], args, step)
 
-    row = {"step": step + 1} | metrics.of_groups(groups, args.episodes) | learned | played
-    return row | {"seconds": time.perf_counter() - start}, rollout.transcript(rng.choice(metas), agent.prompter.chat)
+    row = {"step": step + 1} | metrics.of_groups(groups, args.episodes) | learned
+    row |= {"rollout_tokens": tokens, "rollout_seconds": seconds, "seconds": time.perf_counter() - start}
+    return row, rollout.transcript(rng.choice(metas), agent.prompter.chat)
 
 
 def train(args: Args) -> None:
@@ -278,14 +240,8 @@ def train(args: Args) -> None:
     from update import make_optimizer
 
     game, first = envs.load(args.env), distributed.RANK == 0
-    require(
-        distributed.WORLD > 1 or not args.shard, "--shard needs several processes: launch with torchrun, or --no-shard"
-    )
-    # A resumed run needs its starting model only as the base of adapters or of the KL.
-    standalone = args.resume and (args.resume / "state.pt").exists() and not (args.lora or args.kl)
-    agent = agents.load(
-        str(args.resume / "model") if args.resume and standalone else args.model, game, args, training=True
-    )
+    require(distributed.WORLD > 1 or not args.shard, "--shard needs several processes: use torchrun, or --no-shard")
+    agent = agents.load(checkpoint.source(args), game, args, training=True)
 
     with distributed.joined(agent.model.device), checkpoint.opened(args) as run:
         reference = agents.make_trainable(agent.model, args)
@@ -327,20 +283,22 @@ def train(args: Args) -> None:
             print(f"The run is in {run}")
 
 
+def resumed(given: dict[str, Any], run: Path) -> Args:
+    """A run goes on as it began. Only its length and how it uses the hardware may change."""
+    free = {"resume", "steps", "device", "dtype", "token_budget", "cache_tokens", "recompute", "shard", "save_minutes"}
+    saved, asked = resolve({}, run), resolve(given, run)
+    for name in sorted(given.keys() - free):
+        same = given[name].resolve() == run.resolve() if name == "out" else getattr(asked, name) == getattr(saved, name)
+        require(same, f"--resume cannot change {cli.flag(name)}: start a new run with --model {run / 'model'}")
+    return resolve({name: given[name] for name in given.keys() & free}, run)
+
+
 def main() -> None:
     with one_line():
         given = cli.given(Args)
-        if run := given.get("resume"):
-            saved = resolve({}, run)
-            for name in sorted(given.keys() - MAY_CHANGE):
-                if given[name] != getattr(saved, name) and (name, given[name]) != ("out", run):
-                    raise UserError(
-                        f"--resume cannot change {cli.flag(name)}: start a new run with --model {run / 'model'}"
-                    )
-            given = {name: given[name] for name in given.keys() & MAY_CHANGE}
-        elif given.get("out"):
+        if "resume" not in given and "out" in given:
             runs.check_unused(given["out"])
-        train(resolve(given, run))
+        train(resumed(given, given["resume"]) if "resume" in given else resolve(given))
 
 
 if __name__ == "__main__":

@@ -103,7 +103,7 @@ def generation(job: Job) -> Job:
     def generate(prompts: list[list[int]], lengths: list[int]) -> list[int]:
         sampler = Sampler(net, Sampling(), args.cache_tokens)
         replies = sampler([Request(tuple(p), i, n) for i, (p, n) in enumerate(zip(prompts, lengths, strict=True))])
-        computed.append(sampler.computed)
+        computed.append(sampler.cache.computed)
         return [len(reply.ids) for reply in replies]
 
     seconds = time_generation(generate, job | work)

@@ -20,7 +20,7 @@ from trl import GRPOConfig, GRPOTrainer
 from prefix import shared_length
 
 Turn = tuple[list[int], list[int], bool]  # prompt, reply, and whether the reply was a choice
-TOKENS_PER_PASS = {"cpu": 1536, "mps": 4096, "cuda": 16384}
+TOKENS_PER_PASS = {"cpu": 1536, "mps": 4096, "cuda": 8192}
 
 
 def left_padded(rows: list[list[int]], device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
@@ -77,7 +77,7 @@ def as_row(turns: list[Turn]) -> tuple[list[int], list[int], list[int]]:
 
 
 def measure(job: Job) -> Job:
-    packed = job["row"] == "step-short"
+    packed = job["row"].startswith("step-short")
     model, sampler = load(job, "float32"), load(job)  # fp32 master weights, and a fast copy to generate with
     counts: list[int] = []
     for each in (model, sampler):
@@ -118,7 +118,7 @@ def measure(job: Job) -> Job:
                 num_generations=2,
                 bf16=job["dtype"] == "bfloat16",
                 use_cpu=job["device"] == "cpu",
-                gradient_checkpointing=False,
+                gradient_checkpointing=model.num_parameters() > 1e9,
                 beta=0.0,
                 save_strategy="no",
                 report_to="none",

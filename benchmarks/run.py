@@ -61,7 +61,7 @@ def compare(row: str, options: Options) -> list[dict[str, Any]]:
         return ours["rows"]
     job |= ours.pop("work")
     peers = {}
-    if options.peers and row in ("step-short", "step-long"):
+    if options.peers and row.startswith("step"):
         peers["TRL GRPOTrainer"] = side("peer_trl", job)
     elif options.peers and row.startswith("generate"):
         plain = side("peer_transformers", job | {"method": "generate"})

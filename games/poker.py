@@ -6,7 +6,6 @@ bet, then of calling when it faces one. `0,0,1/0,0,1` puts a chip in only with t
 
 import random
 from collections.abc import Iterator
-from fractions import Fraction
 from itertools import permutations
 
 import numpy as np
@@ -57,7 +56,7 @@ def opponent(name: str) -> Opponent:
     if name == "nash":
         return NASH
     try:
-        bet, call = (tuple(float(Fraction(x)) for x in half.split(",")) for half in NAMED.get(name, name).split("/"))
+        bet, call = (tuple(float(x) for x in half.split(",")) for half in NAMED.get(name, name).split("/"))
         if len(bet) == len(call) == 3 and all(0 <= x <= 1 for x in bet + call):
             return bet + call, bet + call
     except ValueError:

@@ -40,6 +40,15 @@ def test_two_processes_get_the_gradient_of_one(call, tmp_path, flags):
     assert a["grad_norm"] > 0
 
 
+@pytest.mark.parametrize("flags", [[], ["--lora", "2"]])
+def test_sharding_in_bf16(call, tmp_path, flags):
+    call(train, *UNEVEN, *flags, "--dtype", "bf16", "--steps", 1, "--out", "one")
+    torchrun(*UNEVEN, *flags, "--dtype", "bf16", "--shard", "--steps", 1, "--out", tmp_path / "two")
+    one, two = (torch.load(tmp_path / run / "state.pt")["moments"] for run in ("one", "two"))
+    a, b = (torch.cat([moments["exp_avg"].flatten() for moments in run.values()]) for run in (one, two))
+    assert b.dtype == torch.float32 and (a - b).norm() < 0.05 * a.norm()
+
+
 def test_a_sharded_run_resumes_exactly_and_on_one_process(call, tmp_path):
     torchrun(*UNEVEN, "--shard", "--steps", 4, "--out", tmp_path / "whole")
     torchrun(*UNEVEN, "--shard", "--steps", 2, "--out", tmp_path / "parts")

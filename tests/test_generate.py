@@ -8,6 +8,7 @@ import torch
 from conftest import DEVICES, hf_logits, load_ours, random_hf
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+import cache
 import generate
 from errors import UserError
 from generate import Request, Sampler, Sampling
@@ -38,9 +39,9 @@ def branching_prompts(rng, count, longest=60):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("sampling", [Sampling(), Sampling(0.7, 20, 0.8), Sampling(1.3, 0, 0.9), Sampling(0)])
-@pytest.mark.parametrize("cache_tokens", [100, 10_000])
+@pytest.mark.parametrize("cache_tokens", [100, 300, 10_000])
 def test_logprobs_over_several_turns(saved, monkeypatch, sampling, cache_tokens, device):
-    monkeypatch.setitem(generate.PREFILL, device, 50)
+    monkeypatch.setitem(cache.PREFILL, device, 50)
     folder, hf = saved
     rng, sampler = random.Random(cache_tokens), Sampler(load_ours(folder, device=device), sampling, cache_tokens)
     prompts = branching_prompts(rng, 14)
@@ -54,7 +55,7 @@ def test_logprobs_over_several_turns(saved, monkeypatch, sampling, cache_tokens,
         prompts = [
             prompt + reply.ids + (30,) * rng.randrange(3) for prompt, reply in zip(prompts, replies, strict=True)
         ]
-    assert len(sampler.cache[0]) <= max(cache_tokens, max(map(len, prompts)) + 40)
+    assert len(sampler.cache.layers[0]) <= max(cache_tokens, max(map(len, prompts)) + 40 + generate.BURST[device])
 
 
 def test_greedy_text_is_transformers(saved):
@@ -89,9 +90,9 @@ def test_a_short_and_a_very_long_prompt_each_get_what_they_get_alone(saved):
 def test_shared_tokens_are_computed_once(saved):
     sampler, prompt = Sampler(load_ours(saved[0]), Sampling(), 10_000), tuple(range(100))
     replies = sampler([Request(prompt, seed, 10) for seed in range(8)])
-    assert sampler.computed == 99 + 8 * 10
+    assert sampler.cache.computed == 99 + 8 * 10
     sampler([Request(prompt + replies[0].ids + (1, 2), 0, choices=((1,), (2,)))])
-    assert sampler.computed == 99 + 8 * 10 + 3
+    assert sampler.cache.computed == 99 + 8 * 10 + 3
 
 
 def test_nothing_cached_under_old_weights_is_mixed_with_new(saved):

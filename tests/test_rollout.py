@@ -11,12 +11,14 @@ import pytest
 import transformers
 from conftest import SMOL, random_hf, settings, tiny_agent
 
+import advantage
 import chat
 import eval as evaluation
 import model
 import population
 import rollout
 import train
+import update
 from envs import Luck
 from errors import UserError
 from games import poker
@@ -100,6 +102,29 @@ def test_the_oldest_memory_goes_first_and_is_counted():
     assert after_rules(last) == f"2.{FACTS}{LESSON}\n3. Queen: you"
     with pytest.raises(UserError, match="--prompt-tokens"):
         play(prompt_tokens=10)
+
+
+def test_then_the_middle_turns_go_but_never_the_first():
+    prompter = Prompter(TEXT, "", settings(), 8192)
+    memory, log = [(1,) * 10], [(2,) * 10, (3,) * 10, (4,) * 10]
+    prompter.limit = len(prompter.prompt([], 0, log, ("bet",))[0]) - 1
+    prompt, dropped = prompter.prompt(memory, 0, log, ("bet",))
+    assert (prompt[-20:], dropped) == (log[0] + log[2], 2)
+    prompter.limit -= 10
+    with pytest.raises(UserError, match="--prompt-tokens"):
+        prompter.prompt(memory, 0, log, ("bet",))
+
+
+def test_by_default_a_groups_reflections_differ_and_are_trained():
+    agent, _, args = tiny_agent(groups=4)
+    rng, sampler = random.Random(0), Sampler(agent.model, Sampling(), 10_000)
+    tasks = population.draw_tasks(poker, population.from_args(poker, args), "both", 4, rng)
+    metas = rollout.drive(rollout.start_groups(poker, tasks, agent.prompter, args, rng), sampler)
+    advantage.assign([metas[i : i + args.group_size] for i in range(0, len(metas), args.group_size)], {}, args)
+    written = [turn for meta in metas for turn in meta.turns if turn.kind == "reflection"]
+    assert len({turn.reply for turn in written}) > len({turn.prompt for turn in written})
+    update.accumulate(agent.model, None, written, args, 0.0, 0.2)
+    assert agent.model.lm_head.weight.grad[written[0].reply.ids[0]].any()
 
 
 def test_an_action_that_begins_another_can_be_chosen():

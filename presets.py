@@ -1,0 +1,61 @@
+"""Defaults that differ from those in train.py, by the flag that brings them in."""
+
+from typing import Any
+
+THINK = {  # few, long and all different, so there is little to gain from sharing dice
+    "groups": 8,
+    "group_size": 8,
+    "minibatch": 128,
+    "reflection_draws": 0,
+    "reflection_weight": 1.0,
+    "eval_tasks": 96,
+}
+REFLECTIONS_ONLY = {"reflection_draws": 4, "reflection_weight": 1.0}  # all else that is learned depends on them
+TINY = {"steps": 150, "decay_steps": 150, "lr": 1e-3, "token_budget": 16384}
+PAPER = {
+    "model": "Qwen/Qwen3-4B",
+    "steps": 150,
+    "opponents": ("conservative", "aggressive", "intermediate"),
+    "weights": (0.3, 0.3, 0.4),
+    "stop_at_success": True,
+    "memory": "reflections",
+    "style": "think",
+    "reply_tokens": 4096,
+    "reflection_draws": 0,
+    "groups": 16,
+    "group_size": 8,
+    "anchor": "across",
+    "rescale": False,
+    "reward_scale": 5.0,
+    "length_cost": 2.0,
+    "lr": 1e-6,
+    "lr_floor": 1.0,
+    "betas": (0.9, 0.999),
+    "weight_decay": 0.01,
+    "explore": 0.0,
+    "entropy": 0.001,
+    "kl": 0.1,
+    "reflection_weight": 1.0,
+    "minibatch": 64,
+    "clip": 0.2,
+    "eval_tasks": 128,
+    "eval_temperature": 0.7,
+    "eval_top_k": 20,
+    "eval_top_p": 0.8,
+    # Not the paper's, but what its sizes need.
+    "token_budget": 8192,
+    "cache_tokens": 131072,
+    "recompute": True,
+    "save_minutes": 30.0,
+}
+
+
+def defaults(given: dict[str, Any]) -> dict[str, Any]:
+    """Later layers win."""
+    layers: list[tuple[str, str, dict[str, Any]]] = [
+        ("memory", "reflections", REFLECTIONS_ONLY),
+        ("style", "think", THINK),
+        ("model", "tiny", TINY),
+        ("preset", "paper", PAPER),
+    ]
+    return {name: x for flag, value, layer in layers if given.get(flag) == value for name, x in layer.items()}
