@@ -25,15 +25,18 @@ def pick(device: str, dtype: str, small: bool = False) -> tuple[torch.device, to
         chosen, fast = torch.device(device), device == "cpu" and torch.cpu._is_avx512_bf16_supported()
     if device == "cpu":
         keep_freed_memory()
+        # oneDNN keeps a kernel for each shape it has met, and a tree's shapes seldom come again.
+        for limit in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(limit, "128")
     return chosen, torch.bfloat16 if dtype == "bf16" or (dtype == "auto" and fast and not small) else torch.float32
 
 
 def keep_freed_memory() -> None:
     """Stop glibc from handing each large tensor back to the kernel, which must then zero it again."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
-        for option in (trim_threshold, mmap_threshold):
-            ctypes.CDLL(None).mallopt(option, 2**30)
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(-1, -1)  # M_TRIM_THRESHOLD: never
+        mallopt(-3, 2**30)  # M_MMAP_THRESHOLD
 
 
 def memory(device: torch.device) -> int | None:

@@ -133,15 +133,20 @@ def backward(
     """Add the gradient of these turns' summed loss, divided by `count`. Returns sums for the metrics."""
     tree, spans, chunks = lay_out(turns, model, args)
     spans = spans or [tree.add((0,))]  # a process with no work must still keep step with the others
+    for weight in (model.embed_tokens.weight, model.lm_head.weight):
+        if weight.requires_grad and weight.grad is None:
+            weight.grad = torch.zeros_like(weight)  # see `Transformer.rows`
+
     if reference:
         with torch.no_grad(), reference() as start:
             start_hidden = run_tree(start, tree, spans)
 
     # Cut the graph above the layers and the head's cast, so that each chunk's logits can be freed
     # before the next are made. The gradients that collect at the cut then flow on in one pass.
-    outputs = [run_tree(model, tree, spans), model.lm_head.weight[: model.vocab].to(model.dtype)]
-    hidden, head = cuts = [output.detach().requires_grad_(output.requires_grad) for output in outputs]
+    output, table = run_tree(model, tree, spans), model.lm_head.weight
+    hidden = output.detach().requires_grad_()
     hidden.grad = torch.zeros_like(hidden)
+    head = table.detach()[: model.vocab].to(model.dtype).requires_grad_(table.requires_grad)
     sums: dict[str, Tensor] = {}
     for t in chunks:
         rows = hidden.index_select(0, t.nodes)
@@ -151,8 +156,9 @@ def backward(
         (loss / count).backward()
         for name, value in (extra | {"loss": loss}).items():
             sums[name] = sums.get(name, 0) + value.detach()
-    reached = [(output, cut.grad) for output, cut in zip(outputs, cuts, strict=True) if cut.grad is not None]
-    torch.autograd.backward([output for output, _ in reached], [grad for _, grad in reached])
+    output.backward(hidden.grad)
+    if table.grad is not None and head.grad is not None:
+        table.grad[: model.vocab] += head.grad
     totals: Counter = Counter({name: value.item() for name, value in sums.items()})
     totals.update(update_tokens=len(tree), targets=sum(len(t.row) for t in chunks))
     return totals

@@ -120,7 +120,7 @@ class Transformer(nn.Module):
         angles = positions[:, None, None] * self.frequencies  # [N, 1, D / 2]
         cos = torch.cat([angles.cos(), angles.cos()], -1).to(self.dtype)
         sin = torch.cat([-angles.sin(), angles.sin()], -1).to(self.dtype)
-        x = self.embed_tokens(tokens).to(self.dtype)
+        x = self.rows(self.embed_tokens.weight, tokens)
         for layer in self.layers:
             if self.recompute and torch.is_grad_enabled():
                 x = checkpoint(layer, x, cos, sin, attend, use_reentrant=False)
@@ -132,8 +132,13 @@ class Transformer(nn.Module):
         """fp32 logits over the tokenizer's ids, or over `legal` [N, choices] alone, padded with -1."""
         if legal is None:
             return self.lm_head(hidden)[:, : self.vocab].float()
-        rows = F.embedding(legal.clamp(min=0), self.lm_head.weight).to(self.dtype)
+        rows = self.rows(self.lm_head.weight, legal.clamp(min=0))
         return (rows.float() * hidden.float()[:, None]).sum(-1).masked_fill(legal < 0, -math.inf)
+
+    def rows(self, table: Tensor, ids: Tensor) -> Tensor:
+        """Once the table has a gradient, add to just these rows of it, and not a whole table of zeros."""
+        sparse = table.grad is not None and self.device.type == "cpu"
+        return F.embedding(ids, table, sparse=sparse).to(self.dtype)
 
     def fill(self, value: Callable[[str], Tensor]) -> "Transformer":
         """Give every parameter the value of its name."""

@@ -11,7 +11,7 @@ THINK = {  # few, long and all different, so there is little to gain from sharin
     "eval_tasks": 96,
 }
 REFLECTIONS_ONLY = {"reflection_draws": 4, "reflection_weight": 1.0}  # all else that is learned depends on them
-TINY = {"steps": 150, "decay_steps": 150, "lr": 1e-3, "token_budget": 16384}
+TINY = {"steps": 150, "decay_steps": 150, "lr": 1e-3, "reflection_draws": 2, "token_budget": 16384}
 PAPER = {
     "model": "Qwen/Qwen3-4B",
     "steps": 150,

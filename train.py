@@ -35,7 +35,7 @@ class Args:
     """The game."""
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """A Hugging Face id or folder (Llama, Qwen2, Qwen3), or `tiny`, which has its own defaults and needs no network."""
-    steps: int = 32
+    steps: int = 28
     """Train until this step."""
     seed: int = 0
     """Fixes tasks, sampling and new weights."""
@@ -69,7 +69,7 @@ class Args:
     """Sample among the legal actions, or reason freely and then give a tagged answer."""
     reflection_tokens: int = 8
     """The longest reflection in the choose style. The model may end it sooner."""
-    reflection_draws: int = 2
+    reflection_draws: int = 1
     """Streams of dice that a step's reflections share, so that equal pasts share tokens. 0 gives each its own."""
     reply_tokens: int = 256
     """The longest reply in the think style."""
@@ -117,7 +117,7 @@ class Args:
     """The gradient is clipped to this length."""
     warmup_steps: int = 0
     """The learning rate rises over this many steps."""
-    decay_steps: int = 36
+    decay_steps: int = 32
     """Exploration falls to its floor over this many steps, and the learning rate over their second half."""
     lr_floor: float = 0.2
     """The last learning rate, as a share of --lr."""

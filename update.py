@@ -94,7 +94,7 @@ def update(
                 # The fused step divides by this as it reads each gradient, which saves a pass over them.
                 optimizer.grad_scale = torch.tensor(max(1.0, norm / args.grad_norm), device=model.device)  # type: ignore[attr-defined]
                 optimizer.step()
-            optimizer.zero_grad()
+            model.zero_grad()
     sums = distributed.add_up(sums)
     means = {name: sums[name] / max(1, sums["targets"]) for name in ("loss", "kl", "logprob_gap", "clipped")}
     totals = {"update_tokens": sums["update_tokens"], "skipped_updates": len(batches) - len(norms)}
