@@ -70,6 +70,8 @@ def token_losses(
         logp = logp.masked_fill(~legal, 0)
         # KL(uniform, policy), up to a constant. Unlike entropy's, its gradient lasts when the policy is sure.
         loss = loss - explore * (logp.sum(1) / legal.sum(1))[t.row]
+    elif args.style == "think":  # free text has no legal set, so its two likeliest tokens stand in
+        loss = loss - explore * logp.topk(2).values.mean(1)[t.row]
     if args.entropy:
         loss = loss + args.entropy * (logp.exp() * logp).sum(1)[t.row]
     if reference is not None:

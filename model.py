@@ -10,6 +10,7 @@ Where it departs from the textbook:
 import json
 import math
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils import disable_progress_bars
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
@@ -192,12 +194,13 @@ def stored_as(name: str, c: Config) -> dict[str, slice]:
     return {".".join([*root, *path, part, kind]): rows for part, rows in parts.items()}
 
 
-def fetch(source: str, patterns: list[str]) -> Path:
+def fetch(source: str, patterns: list[str], quiet: bool = False) -> Path:
     """The folder of a model, after downloading the files that match if `source` is a hub id."""
     if Path(source).is_dir():
         return Path(source)
     try:
-        return Path(snapshot_download(source, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        with disable_progress_bars() if quiet else nullcontext():
+            return Path(snapshot_download(source, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except Exception as error:  # the hub's client raises many unrelated types
         raise UserError(
             f"--model {source} is not a folder, and fetching it from Hugging Face failed ({type(error).__name__}): "
@@ -207,7 +210,7 @@ def fetch(source: str, patterns: list[str]) -> Path:
 
 def read_config(source: str) -> tuple[Path, Config]:
     """A model's folder, without its weights yet, and its config. Refuses what is not implemented."""
-    folder = fetch(source, ["*.json", "*.jinja", "merges.txt", "tokenizer.model"])
+    folder = fetch(source, ["*.json", "*.jinja", "merges.txt", "tokenizer.model"], quiet=True)
     require((folder / "config.json").is_file(), f"--model {source} has no config.json: give a Hugging Face model")
     try:
         family = json.loads((folder / "config.json").read_bytes()).get("model_type")

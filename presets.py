@@ -5,7 +5,8 @@ from typing import Any
 THINK = {  # few, long and all different, so there is little to gain from sharing dice
     "groups": 8,
     "group_size": 8,
-    "minibatch": 128,
+    "minibatch": 64,
+    "explore": 0.15,
     "reflection_draws": 0,
     "reflection_weight": 1.0,
     "eval_tasks": 96,

@@ -63,7 +63,7 @@ def steps(job: Job) -> Job:
         return tree, spans, chunks
 
     # An untrained model hardly explores, which makes its tree small. Leave those steps out of the timing.
-    warm_up = [args] * 4 if args.style == "choose" else [replace(args, reply_tokens=8)]
+    warm_up = [replace(args, reflection_draws=1)] * 3 if args.style == "choose" else [replace(args, reply_tokens=8)]
     rows = []
     with patch("rollout.drive", recording_drive), patch("loss.lay_out", recording_lay_out):
         for step, settings in enumerate(warm_up + [args] * job["repeats"]):

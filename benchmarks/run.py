@@ -49,6 +49,10 @@ def side(script: str, job: dict[str, Any], python: str | Path = sys.executable) 
         file = Path(folder) / "job.json"
         file.write_text(json.dumps(job))
         env = os.environ | {"PYTHONPATH": str(HERE.parent), "TRL_EXPERIMENTAL_SILENCE": "1"}
+        if script == "peer_vllm":  # its CPU guide asks for these two libraries, which come with it
+            root = Path(python).parent.parent
+            found = [*root.glob("lib/libiomp5.so"), *root.glob("lib/*/site-packages/vllm/libs/libtcmalloc*")]
+            env["LD_PRELOAD"] = ":".join(map(str, found))
         done = subprocess.run([python, HERE / f"{script}.py", file], stdout=sys.stderr, env=env)
         require(done.returncode == 0, f"{script} failed on {job['row']}: see above")
         return json.loads(file.read_text())

@@ -48,7 +48,8 @@ def plain_loss(hf, start, turns, args, explore, clip):
             term = term.clamp(max=-a * args.dual_clip) if a < 0 else term
             back = then[i, legal].log_softmax(0)[k].detach() - logp[k]
             term = term + args.kl * (back.exp() - back - 1).clamp(max=10) + args.entropy * (logp.exp() * logp).sum()
-            term = term - (explore * logp.mean() if turn.choices else 0)
+            if turn.choices or args.style == "think":
+                term = term - explore * (logp if turn.choices else logp.sort().values[-2:]).mean()
             terms.append(term * (args.reflection_weight if turn.kind == "reflection" else 1))
     return sum(terms) / len(terms), len(terms)
 
@@ -66,7 +67,7 @@ def gradient(net):
     "seed, family, tied, extra",
     [
         (0, "llama", False, dict(token_budget=10_000)),
-        (1, "llama", True, dict(token_budget=1, temperature=0.7)),
+        (1, "llama", True, dict(token_budget=1, temperature=0.7, style="think")),
         (2, "qwen2", True, dict(token_budget=300, kl=0.3, entropy=0.05)),
         (3, "qwen3", False, dict(token_budget=150, kl=0.1, recompute=True)),
     ],

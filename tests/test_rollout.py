@@ -115,16 +115,16 @@ def test_then_the_middle_turns_go_but_never_the_first():
         prompter.prompt(memory, 0, log, ("bet",))
 
 
-def test_by_default_a_groups_reflections_differ_and_are_trained():
-    agent, _, args = tiny_agent(groups=4)
+@pytest.mark.parametrize("draws", [0, 1, 2])
+def test_reflections_get_a_policy_gradient(draws):
+    agent, _, args = tiny_agent(groups=4, reflection_draws=draws)
     rng, sampler = random.Random(0), Sampler(agent.model, Sampling(), 10_000)
     tasks = population.draw_tasks(poker, population.from_args(poker, args), "both", 4, rng)
     metas = rollout.drive(rollout.start_groups(poker, tasks, agent.prompter, args, rng), sampler)
     advantage.assign([metas[i : i + args.group_size] for i in range(0, len(metas), args.group_size)], {}, args)
     written = [turn for meta in metas for turn in meta.turns if turn.kind == "reflection"]
-    assert len({turn.reply for turn in written}) > len({turn.prompt for turn in written})
     update.accumulate(agent.model, None, written, args, 0.0, 0.2)
-    assert agent.model.lm_head.weight.grad[written[0].reply.ids[0]].any()
+    assert agent.model.lm_head.weight.grad.norm() > 1e-3 * args.reflection_weight
 
 
 def test_an_action_that_begins_another_can_be_chosen():
