@@ -111,7 +111,7 @@ def assign(groups: list[list[MetaEpisode]], stats: Stats, args: Args) -> None:
         for group in groups
     ]
     owners = [group[0].task.member.name if args.norm == "agent" else "all" for group in groups]
-    rows = defaultdict(list)
+    rows: dict[str, list[list[float]]] = defaultdict(list)
     for owner, group_scores in zip(owners, scores, strict=True):
         rows[owner] += [row for row in group_scores if row]
     if args.norm != "agent":  # a global norm looks at this batch alone

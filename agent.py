@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
-from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import transformers
@@ -88,4 +87,7 @@ def make_trainable(net: model.Transformer, args: Args) -> Reference | None:
         net.to(net.device)
         if not args.kl:
             return None
-        return partial(lora.base, net) if args.lora else partial(nullcontext, net.snapshot())
+        if args.lora:
+            return lambda: lora.base(net)
+        start = net.snapshot()
+        return lambda: nullcontext(start)

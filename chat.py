@@ -68,7 +68,7 @@ class Chat:
 def load(folder: Path, think: bool) -> Chat:
     """A model folder's tokenizer. Of its generation settings, only the end tokens are read."""
     try:
-        eos = []
+        eos: list[Any] = []
         for file in (folder / "config.json", folder / "generation_config.json"):
             ids = json.loads(file.read_bytes()).get("eos_token_id") if file.exists() else None
             eos += ids if isinstance(ids, list) else [ids]

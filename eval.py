@@ -198,7 +198,7 @@ def summarise(results: Weighted, exact: bool, game: envs.Game, pool: list[Member
     by_member = split(results, lambda task: task.member.name)
     opponents, weights = [member.opponent for member in pool], [member.weight for member in pool]
     yardsticks = game.yardsticks(opponents, weights, seats, args.episodes, args.deal == "fresh")
-    report = {"exact": exact} | with_seats(results) | {"yardsticks": yardsticks, "headroom": None}
+    report: dict[str, Any] = {"exact": exact} | with_seats(results) | {"yardsticks": yardsticks, "headroom": None}
     # Those who stop at a success are missing from the last episode, so its mean compares with nothing.
     if "optimal" in yardsticks and yardsticks["optimal"] > yardsticks["memoryless"] + 1e-9 and not args.stop_at_success:
         gained = report["reward_by_episode"][-1] - yardsticks["memoryless"]

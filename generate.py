@@ -197,7 +197,8 @@ class Sampler:
         cache.computed += rows * steps
         require(not logprobs.isnan().any(), "the model's output is NaN: check its weights, or lower --lr")
 
-        results, nodes, sources = [], [], []
+        results, nodes = [], []
+        sources: list[int] = []  # of the new nodes, among the rows * steps that were decoded
         for i, ((request, reply), new, logp) in enumerate(
             zip(live.items(), tokens.tolist(), logprobs.tolist(), strict=True)
         ):

@@ -167,6 +167,7 @@ class Args:
 
 def resolve(given: dict[str, Any], run: Path | None = None) -> Args:
     """Lay the flags that were given over a saved run's, or else over the defaults that suit them."""
+    base: dict[str, Any]
     if run:
         base = {name: tuple(x) if isinstance(x, list) else x for name, x in runs.read_config(run).items()}
         unknown = base.keys() - asdict(Args()).keys()

@@ -13,6 +13,7 @@ import agent as agents
 import loss
 import rollout
 import train
+from advantage import Stats
 from games import poker
 from generate import Request, Sampler, Sampling
 from model import Transformer
@@ -49,8 +50,9 @@ def steps(job: Job) -> Job:
     args = train.resolve({"model": job["model"]} | STEPS[job["row"]])
     agent = agents.load(args.model, poker, args, training=True)
     net, reference = agent.model, agents.make_trainable(agent.model, args)
-    optimizer, stats = make_optimizer(net, args), {}  # type: ignore[var-annotated]
-    played, scored, drive, lay_out = [], [], rollout.drive, loss.lay_out
+    optimizer, played, drive, lay_out = make_optimizer(net, args), [], rollout.drive, loss.lay_out
+    stats: Stats = {}
+    scored: list[int] = []  # per step, the nodes that needed the whole head
 
     def recording_drive(*inputs: Any) -> list[rollout.MetaEpisode]:
         metas = drive(*inputs)
@@ -70,7 +72,7 @@ def steps(job: Job) -> Job:
             scored.append(0)
             agent.prompter.args = settings
             rows.append(train.train_step(agent, reference, optimizer, stats, settings, step)[0])
-    rows, played, scored = (values[len(warm_up) :] for values in (rows, played, scored))
+    del rows[: len(warm_up)], played[: len(warm_up)], scored[: len(warm_up)]
 
     # Forward and backward take 6 operations per weight and token. Attention is not counted.
     layers, head = sum(p.numel() for p in net.layers.parameters()), net.vocab * net.config.hidden_size

@@ -22,7 +22,7 @@ def load(job: Job, dtype: str | None = None, **options: Any) -> Any:
 def prefilled(model: Any, prefixes: list[list[int]], copies: int) -> Any:
     """A cache in which each prefix was computed once, and is then repeated for its rows."""
     cache = DynamicCache(config=model.config)
-    model.model(torch.tensor(prefixes, device=model.device), past_key_values=cache)
+    model.model(torch.tensor(prefixes, device=model.device), cache=cache)
     cache.batch_repeat_interleave(copies)
     return cache
 
@@ -38,9 +38,7 @@ def measure(job: Job) -> Job:
         counts.clear()
         ids = torch.tensor(prompts, device=model.device)
         cache = prefilled(model, [prompt[:-1] for prompt in prompts[::group]], group) if group > 1 else None
-        out = model.generate(
-            ids, attention_mask=torch.ones_like(ids), past_key_values=cache, max_new_tokens=max(lengths)
-        )
+        out = model.generate(ids, attention_mask=torch.ones_like(ids), cache=cache, max_new_tokens=max(lengths))
         return [min(n, out.shape[1] - ids.shape[1]) for n in lengths]
 
     def generate_batch(prompts: list[list[int]], lengths: list[int]) -> list[int]:

@@ -49,7 +49,7 @@ def play_packed(model: Any, metas: list[list[Turn]]) -> None:
         new, new_mask = left_padded([prompt[n:] for (prompt, _, _), n in zip(batch, seen, strict=True)], model.device)
         mask, longest = torch.cat([mask, new_mask], 1), max(len(reply) for _, reply, _ in batch)
         inputs = torch.cat([ids, new], 1)
-        ids = model.generate(inputs, attention_mask=mask, past_key_values=cache, max_new_tokens=longest)[:, :-1]
+        ids = model.generate(inputs, attention_mask=mask, cache=cache, max_new_tokens=longest)[:, :-1]
         kept = torch.tensor([len(reply) - 1 for _, reply, _ in batch], device=model.device)
         mask = torch.cat([mask, (torch.arange(longest - 1, device=model.device) < kept[:, None]).long()], 1)
         seen = [len(prompt) + len(reply) - 1 if reply else n for (prompt, reply, _), n in zip(batch, seen, strict=True)]
@@ -64,7 +64,7 @@ def play_by_turns(model: Any, metas: list[list[Turn]]) -> None:
         model.generate(
             torch.cat([head, rest], 1),
             attention_mask=torch.cat([ones, mask], 1),
-            past_key_values=prefilled(model, [shared], len(batch)),
+            cache=prefilled(model, [shared], len(batch)),
             max_new_tokens=max(len(reply) for _, reply, _ in batch),
         )
 
@@ -118,7 +118,7 @@ def measure(job: Job) -> Job:
                 num_generations=2,
                 bf16=job["dtype"] == "bfloat16",
                 use_cpu=job["device"] == "cpu",
-                gradient_checkpointing=model.num_parameters() > 1e9,
+                activation_checkpointing=model.num_parameters() > 1e9,
                 beta=0.0,
                 save_strategy="no",
                 report_to="none",

@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from ctypes.util import find_library
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -49,10 +50,10 @@ def side(script: str, job: dict[str, Any], python: str | Path = sys.executable) 
         file = Path(folder) / "job.json"
         file.write_text(json.dumps(job))
         env = os.environ | {"PYTHONPATH": str(HERE.parent), "TRL_EXPERIMENTAL_SILENCE": "1"}
-        if script == "peer_vllm":  # its CPU guide asks for these two libraries, which come with it
-            root = Path(python).parent.parent
-            found = [*root.glob("lib/libiomp5.so"), *root.glob("lib/*/site-packages/vllm/libs/libtcmalloc*")]
-            env["LD_PRELOAD"] = ":".join(map(str, found))
+        if script == "peer_vllm":  # its CPU guide asks for these two libraries
+            found = [find_library("tcmalloc_minimal"), *Path(python).parent.parent.glob("lib/libiomp5.so")]
+            env["LD_PRELOAD"] = ":".join(str(library) for library in found if library)
+            env["OMP_NUM_THREADS"] = str(job["threads"])
         done = subprocess.run([python, HERE / f"{script}.py", file], stdout=sys.stderr, env=env)
         require(done.returncode == 0, f"{script} failed on {job['row']}: see above")
         return json.loads(file.read_text())
@@ -81,7 +82,7 @@ def compare(row: str, options: Options) -> list[dict[str, Any]]:
         result = result | {"seconds": median(result["seconds"]), "all_seconds": result["seconds"]}
         return {f"{prefix}_{name}": value for name, value in result.items()}
 
-    rows = [
+    rows: list[dict[str, Any]] = [
         {"name": row + "-vllm" * (name == "vLLM"), "peer": name} | columns("ours", ours) | columns("peer", result)
         for name, result in peers.items()
     ]

@@ -35,7 +35,12 @@ NAMED = {
     "trapper": "1,0,0/0,0,1",
 }
 # Pools draw their mixed strategies in tenths, so they can never hold these.
-HELD_OUT = ("nash", "0.15,0.35,0.85/0.05,0.45,0.95", "0.75,0.65,0.25/0.25,0.85,0.75", "0.45,0.05,0.55/0.55,0.15,0.85")
+HELD_OUT: tuple[str, ...] = (
+    "nash",
+    "0.15,0.35,0.85/0.05,0.45,0.95",
+    "0.75,0.65,0.25/0.25,0.85,0.75",
+    "0.45,0.05,0.55/0.55,0.15,0.85",
+)
 
 Odds = tuple[float, ...]  # three chances of betting, then three of calling
 Opponent = tuple[Odds, Odds]  # when it moves first, when it moves second
