@@ -1,7 +1,6 @@
 """What every side shares. It needs only torch, since vLLM runs it in another environment."""
 
 import json
-import math
 import resource
 import sys
 import time
@@ -24,10 +23,12 @@ def time_generation(generate: Callable[[list[list[int]], list[int]], list[int]],
     """Warm up on short inputs, then time whole runs. `generate` returns its replies' lengths."""
     generate([prompt[:32] for prompt in job["prompts"]], [4] * len(job["prompts"]))
     seconds: list[float] = []
-    while len(seconds) < job["repeats"] and min(seconds, default=0) < job.get("patience", math.inf):
+    while len(seconds) < job["repeats"] and sum(seconds) < job["seconds_each"]:
         start = now()
         lengths = generate(job["prompts"], job["lengths"])
         seconds.append(now() - start)
+        if not lengths:  # it gave up, having lost already
+            break
         assert lengths == job["lengths"], "every side must write the same number of tokens"
     return seconds
 

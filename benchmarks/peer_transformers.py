@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from harness import Job, count_tokens, serve, time_generation
+from harness import Job, count_tokens, now, serve, time_generation
 from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, DynamicCache, GenerationConfig
 
 import hardware
@@ -56,7 +56,12 @@ def measure(job: Job) -> Job:
                 manager.add_request(p, max_new_tokens=n, eos_token_id=-1) for p, n in zip(prompts, lengths, strict=True)
             ]
             written: dict[str, int] = {}
+            deadline = now() + job["patience"]
             while len(written) < len(ids):
+                if now() > deadline:
+                    for request in ids:
+                        manager.cancel_request(request)
+                    return []
                 result = manager.get_result(timeout=1)
                 assert result or manager.is_running()
                 if result and result.is_finished():

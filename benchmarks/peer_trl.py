@@ -137,7 +137,8 @@ def measure(job: Job) -> Job:
 
     optimizer = torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
     for metas in [warm_up, *job["steps"]]:
-        one_step(metas)
+        if sum(seconds[1:]) < job["seconds_each"]:
+            one_step(metas)
     return {"seconds": seconds[1:], "rollout_seconds": median(rollouts[1:]), "tokens": median(tokens[1:])}
 
 

@@ -36,6 +36,8 @@ class Options:
     """A Hugging Face id or folder."""
     repeats: int = 3
     """Timed runs of each side, after a warm-up. The median is reported."""
+    seconds_each: float = 150
+    """A peer that has been timed for this long starts no further run."""
     peers: bool = True
     """Time the peers too."""
     vllm_python: Path | None = None
@@ -60,7 +62,7 @@ def side(script: str, job: dict[str, Any], python: str | Path = sys.executable) 
 
 
 def compare(row: str, options: Options) -> list[dict[str, Any]]:
-    job = {"row": row, "model": options.model, "repeats": options.repeats}
+    job = {"row": row, "model": options.model, "repeats": options.repeats, "seconds_each": options.seconds_each}
     ours = side("ours", job)
     if row == "scaling":
         return ours["rows"]
@@ -70,11 +72,11 @@ def compare(row: str, options: Options) -> list[dict[str, Any]]:
         peers["TRL GRPOTrainer"] = side("peer_trl", job)
     elif options.peers and row.startswith("generate"):
         plain = side("peer_transformers", job | {"method": "generate"})
-        # If it is plainly the slower of the two, one run of it is enough.
-        patience = 1.25 * median(plain["seconds"])
+        # Only the faster of the two counts, so this one is stopped once it has lost.
+        patience = 1.05 * median(plain["seconds"])
         batched = side("peer_transformers", job | {"method": "generate_batch", "patience": patience})
         faster, slower = sorted([plain, batched], key=lambda result: median(result["seconds"]))
-        peers[f"transformers {faster['method']}"] = faster | {"other_method_seconds": slower["seconds"]}
+        peers[f"transformers {faster['method']}"] = faster | {"other_method_at_least_seconds": slower["seconds"]}
     if options.vllm_python and row.startswith("generate"):
         peers["vLLM"] = side("peer_vllm", job, options.vllm_python)
 
@@ -94,7 +96,7 @@ def compare(row: str, options: Options) -> list[dict[str, Any]]:
 def main() -> None:
     with one_line():
         options = Options(**cli.given(Options))
-        cli.check_range(options, "repeats", 1)
+        cli.check_range(options, "repeats seconds_each", 1)
         require(not options.peers or find_spec("trl"), "the peers are not installed: pip install '.[bench]'")
         require(not options.peers or options.model != "tiny", "the peers need a saved model: give a run's model folder")
         rows = [result for row in options.rows for result in compare(row, options)]
