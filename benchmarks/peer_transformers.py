@@ -1,5 +1,6 @@
 """transformers' two ways to generate, each set up to share a prompt as its documentation shows."""
 
+import math
 from typing import Any
 
 import torch
@@ -69,7 +70,12 @@ def measure(job: Job) -> Job:
         return [written[request] for request in ids]
 
     seconds = time_generation(generate if job["method"] == "generate" else generate_batch, job)
-    return {"method": job["method"], "seconds": seconds, "tokens": sum(counts)}
+    return {
+        "method": job["method"],
+        "seconds": seconds,
+        "tokens": sum(counts),
+        "finished": max(seconds) < job.get("patience", math.inf),
+    }
 
 
 if __name__ == "__main__":

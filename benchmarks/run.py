@@ -28,7 +28,7 @@ Row = Literal["step-short", "step-long", "generate", "generate-unshared", "step-
 
 @dataclass(frozen=True)
 class Options:
-    """Time nanomage beside TRL, transformers and vLLM. All four default rows take half an hour on two cores."""
+    """Time nanomage beside TRL, transformers and vLLM. All four default rows take about an hour on two cores."""
 
     rows: tuple[Row, ...] = ("step-short", "step-long", "generate", "generate-unshared")
     """What to time."""
@@ -38,6 +38,8 @@ class Options:
     """Timed runs of each side, after a warm-up. The median is reported."""
     seconds_each: float = 150
     """A peer that has been timed for this long starts no further run."""
+    patience: float | None = None
+    """Stop generate_batch after this long, and report that as a lower bound. By default, once generate has won."""
     peers: bool = True
     """Time the peers too."""
     vllm_python: Path | None = None
@@ -73,7 +75,7 @@ def compare(row: str, options: Options) -> list[dict[str, Any]]:
     elif options.peers and row.startswith("generate"):
         plain = side("peer_transformers", job | {"method": "generate"})
         # Only the faster of the two counts, so this one is stopped once it has lost.
-        patience = 1.05 * median(plain["seconds"])
+        patience = options.patience or 1.05 * median(plain["seconds"])
         batched = side("peer_transformers", job | {"method": "generate_batch", "patience": patience})
         faster, slower = sorted([plain, batched], key=lambda result: median(result["seconds"]))
         peers[f"transformers {faster['method']}"] = faster | {"other_method_at_least_seconds": slower["seconds"]}
@@ -96,7 +98,7 @@ def compare(row: str, options: Options) -> list[dict[str, Any]]:
 def main() -> None:
     with one_line():
         options = Options(**cli.given(Options))
-        cli.check_range(options, "repeats seconds_each", 1)
+        cli.check_range(options, "repeats seconds_each patience", 1)
         require(not options.peers or find_spec("trl"), "the peers are not installed: pip install '.[bench]'")
         require(not options.peers or options.model != "tiny", "the peers need a saved model: give a run's model folder")
         rows = [result for row in options.rows for result in compare(row, options)]
