@@ -122,7 +122,7 @@ class Args:
     lr_floor: float = 0.2
     """The last learning rate, as a share of --lr."""
     explore: float = 0.25
-    """The first step's exploration: the weight of KL(uniform, policy) over legal actions, or when thinking, the top two tokens."""
+    """The first exploration budget: the weight of KL(uniform, policy) over legal actions, or the top two tokens."""
     explore_floor: float = 0.1
     """The last exploration budget, as a share of --explore."""
     entropy: float = 0.0
