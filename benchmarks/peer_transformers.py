@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from harness import Job, count_tokens, now, serve, time_generation
-from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, DynamicCache, GenerationConfig
+from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, DynamicCache, GenerationConfig, StaticCache
 
 import hardware
 
@@ -38,7 +38,11 @@ def measure(job: Job) -> Job:
         """It cannot retire a row, so all run as long as the longest."""
         counts.clear()
         ids = torch.tensor(prompts, device=model.device)
-        cache = prefilled(model, [prompt[:-1] for prompt in prompts[::group]], group) if group > 1 else None
+        # A static cache decodes over twice as fast as the default one, and faster than eager attention.
+        cache = StaticCache(config=model.config, max_cache_len=ids.shape[1] + max(lengths))
+        if group > 1:
+            for i, layer in enumerate(prefilled(model, [prompt[:-1] for prompt in prompts[::group]], group).layers):
+                cache.update(layer.keys, layer.values, i)
         out = model.generate(ids, attention_mask=torch.ones_like(ids), cache=cache, max_new_tokens=max(lengths))
         return [min(n, out.shape[1] - ids.shape[1]) for n in lengths]
 
