@@ -113,5 +113,5 @@ def read_config(folder: Path) -> dict[str, Any]:
         raise UserError(f"{path} is not valid JSON: {error}") from error
     require(isinstance(config, dict) and "format" in config, f"{folder} is not a run folder: for a model, use --model")
     version = config.pop("format")
-    require(version == FORMAT, f"{folder} has format {version}, and this nanomage reads format {FORMAT}: upgrade it")
+    require(version == FORMAT, f"{folder} has format {version!r}, and this nanomage reads format {FORMAT}: upgrade it")
     return config

@@ -170,8 +170,12 @@ def resolve(given: dict[str, Any], run: Path | None = None) -> Args:
     base: dict[str, Any]
     if run:
         base = {name: tuple(x) if isinstance(x, list) else x for name, x in runs.read_config(run).items()}
-        unknown = base.keys() - asdict(Args()).keys()
-        require(not unknown, f"{run / 'config.json'} has unknown settings: {', '.join(sorted(unknown))}")
+        kinds: dict[str, Any] = {
+            name: (int, float) if isinstance(x, float) else type(x) for name, x in asdict(Args()).items()
+        }
+        kinds |= dict.fromkeys(("out", "resume", "preset"), (str, type(None)))
+        wrong = [name for name, x in base.items() if not isinstance(x, kinds.get(name, ()))]
+        require(not wrong, f"{run / 'config.json'} has unknown or mistyped settings: {', '.join(wrong)}")
     else:
         base = presets.defaults(given)
     if given.keys() & {"opponents", "pop_size"}:  # a new pool replaces the old one whole

@@ -156,6 +156,11 @@ def test_a_newer_format_is_refused(refused, tmp_path):
     assert "format 99" in refused(evaluation, "--run", tmp_path)
 
 
+def test_a_mistyped_config_is_refused(refused, tmp_path):
+    (tmp_path / "config.json").write_text('{"format": 1, "steps": "6", "lr": 1, "remarks": ""}')
+    assert refused(train, "--resume", tmp_path).endswith("settings: steps, remarks")
+
+
 @pytest.mark.parametrize(
     "flags, named",
     [
