@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 from ctypes.util import find_library
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
@@ -34,6 +34,8 @@ class Options:
     """What to time."""
     model: str = Args.model
     """A Hugging Face id or folder."""
+    random_weights: bool = False
+    """Read only the model's config and tokenizer, and time random weights of its size."""
     repeats: int = 3
     """Timed runs of each side, after a warm-up. The median is reported."""
     seconds_each: float = 150
@@ -61,6 +63,18 @@ def side(script: str, job: dict[str, Any], python: str | Path = sys.executable) 
         done = subprocess.run([python, HERE / f"{script}.py", file], stdout=sys.stderr, env=env)
         require(done.returncode == 0, f"{script} failed on {job['row']}: see above")
         return json.loads(file.read_text())
+
+
+def with_random_weights(source: str, folder: str) -> str:
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    torch.manual_seed(0)
+    with torch.device(torch.accelerator.current_accelerator(check_available=True) or "cpu"):
+        AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(source), dtype="bfloat16").save_pretrained(folder)
+    AutoTokenizer.from_pretrained(source).save_pretrained(folder)
+    torch.cuda.empty_cache()
+    return folder
 
 
 def compare(row: str, options: Options) -> list[dict[str, Any]]:
@@ -96,11 +110,13 @@ def compare(row: str, options: Options) -> list[dict[str, Any]]:
 
 
 def main() -> None:
-    with one_line():
+    with one_line(), tempfile.TemporaryDirectory() as folder:
         options = Options(**cli.given(Options))
         cli.check_range(options, "repeats seconds_each patience", 1)
         require(not options.peers or find_spec("trl"), "the peers are not installed: pip install '.[bench]'")
         require(not options.peers or options.model != "tiny", "the peers need a saved model: give a run's model folder")
+        if options.random_weights:
+            options = replace(options, model=with_random_weights(options.model, folder))
         rows = [result for row in options.rows for result in compare(row, options)]
     if options.json:
         print(json.dumps(rows, indent=1))
