@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Iterable
-from functools import cached_property, lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from errors import UserError, require
@@ -15,6 +15,8 @@ from prefix import Ids
 # Put before a template, this hides today's date from it, so that prompts are the same on any day.
 FIXED_DATE = "{% macro strftime_now(format) %}26 Jul 2024{% endmacro %}"
 TINY_TEMPLATE = "{% for message in messages %}{{ message['content'] }}\n{% endfor %}"
+# The tiny model's words. A cell or a fact, such as `2,5` or `box=-1,2`, is one.
+TINY_WORD = r" ?\w+(?:[,=]-?\w+)*| ?[^\s\w]+|\s+(?!\S)|\s+"
 
 
 class Chat:
@@ -29,7 +31,7 @@ class Chat:
         self.plain.encode_special_tokens = True  # that is, encode their spelling as ordinary text
         self.plain.no_padding()
         self.plain.no_truncation()
-        self.encode = lru_cache(8192)(self.encode_text)
+        self.encode, self.stops = lru_cache(8192)(self.encode_text), cache(self.find_stops)
         self.think, mark = think, "@MESSAGE@"
         before, after = self.render(mark).split(mark)
         self.before: Ids = tuple(tokenizer.encode(before, add_special_tokens=False))
@@ -54,11 +56,10 @@ class Chat:
     def decode(self, ids: Ids) -> str:
         return self.plain.decode(ids, skip_special_tokens=False)
 
-    @cached_property
-    def line_ends(self) -> frozenset[int]:
-        """The tokens that end a one-line reply."""
+    def find_stops(self, mark: str = "") -> frozenset[int]:
+        """The tokens that end a one-line reply: a newline, a special token, or one that holds `mark`."""
         texts = self.plain.decode_batch([[i] for i in range(self.vocab)])
-        return self.special | {i for i, text in enumerate(texts) if "\n" in text}
+        return self.special | {i for i, text in enumerate(texts) if "\n" in text or (mark and mark in text)}
 
     def save(self, folder: Path) -> None:
         self.tokenizer.save_pretrained(folder)
@@ -81,7 +82,9 @@ def load(folder: Path, think: bool) -> Chat:
 def tiny(texts: list[str], think: bool) -> Chat:
     """A byte-level tokenizer in which each word of `texts` is one token."""
     tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Split(Regex(TINY_WORD), "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)]
+    )
     tokenizer.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(

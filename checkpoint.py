@@ -41,7 +41,7 @@ def opened(args: Args) -> Iterator[Path]:
     """The run folder, new or resumed, with the first process as its only writer."""
     first = distributed.RANK == 0
     distributed.gather([None])  # all have seen that --out is unused, before it is used
-    [run] = distributed.gather([args.resume or runs.create(args.out, args.env)] if first else [])
+    [run] = distributed.gather([args.resume or runs.create(args.out, Path(args.env).stem)] if first else [])
     with runs.locked(run) if first else nullcontext():
         try:
             yield run

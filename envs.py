@@ -1,13 +1,21 @@
-"""What a game is, and the built-in ones by name. A game is a module with the names in `Game`."""
+"""What a game is, the built-in ones by name, and a user's own from a file. docs/own-game.md is the guide."""
+
+from __future__ import annotations
 
 import importlib
 import pkgutil
 import random
-from collections.abc import Generator, Hashable, Sequence
+import zlib
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, fields
+from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, Literal, NamedTuple
 
-from errors import require
+from errors import UserError, require
+
+BLANK = "..."  # in a turn's only action, as in `search[...]`, it stands for words of the model's own
+Split = Literal["train", "test", "all"]
 
 
 class Ask(NamedTuple):
@@ -15,7 +23,10 @@ class Ask(NamedTuple):
 
     text: str  # what it has seen since its last action, worded so that an action can follow
     actions: tuple[str, ...]  # the legal ones
-    anchor: Hashable  # the current observation, without any memory
+    anchor: Hashable = None  # the current observation, without any memory; by default, the text and the view
+    view: str = ""  # the board or the page, which is shown for this turn only and stays out of the log
+    picture: str = ""  # shown in place of the view in the think style, where a drawing is worth its tokens
+    idle: tuple[str, ...] = ()  # actions that are accepted but not offered, such as walking into a wall
 
 
 class End(NamedTuple):
@@ -28,7 +39,7 @@ Episode = Generator[Ask, str | None, End]  # is sent each action, or None for an
 
 
 class Luck:
-    """A game's only source of chance. It is given odds, so that eval.py can follow every branch."""
+    """A game's only source of chance. Given odds, through `pick` and `below`, eval.py can follow every branch."""
 
     def __init__(self, seed: int) -> None:
         self.random = random.Random(seed)
@@ -40,43 +51,96 @@ class Luck:
         return self.random.randrange(n)
 
 
-class Game(Protocol):
+@dataclass
+class Game:
+    """The names that a game's file may define. One that defines a method's name replaces the method."""
+
     RULES: str
-    UNIT: str  # of rewards
-    SEATS: int
-    DEALS: int  # a deal is a number below this, and fixes the cards or the level
-    HELD_OUT: tuple[str, ...]  # opponents that `pool` never gives
+    play: Callable[[Any, int, int, Luck], Episode]  # of an opponent, a seat, a deal and luck
+    OPPONENTS: dict[str, Any] = field(default_factory=dict)  # by name; in a one-player game, classes of tasks
+    HELD_OUT: tuple[str, ...] = ()  # the names that `pool` never gives
+    WEIGHTS: dict[str, float] = field(default_factory=dict)  # in the pool, where they are not 1
+    UNIT: str = "reward"
+    SEATS: int = 1
+    DEALS: int = 1  # a deal is a number that fixes the cards or the level
 
     def pool(self, size: int) -> list[str]:
-        """The names of `size` distinct opponents."""
+        """The names of at most `size` distinct opponents."""
+        return [name for name in self.OPPONENTS if name not in self.HELD_OUT][:size]
 
-    def opponent(self, name: str) -> Hashable:
-        """The opponent that a name or a spec stands for. Equal opponents compare equal."""
+    def opponent(self, name: str) -> Any:
+        """The plain data that a name stands for, which `play` is given."""
+        require(name in self.OPPONENTS, f"unknown opponent {name!r}: use {', '.join(self.OPPONENTS)}")
+        return self.OPPONENTS[name]
 
-    def play(self, opponent: Any, seat: int, deal: int, luck: Luck) -> Episode: ...
+    def deals(self, opponent: Any, split: Split) -> Sequence[int]:
+        """Those for training or for evaluation, as a range or a tuple."""
+        return range(self.DEALS)
 
     def yardsticks(
         self, opponents: list[Any], weights: list[float], seats: list[int], episodes: int, fresh: bool
     ) -> dict[str, float]:
         """The last episode's reward under the `memoryless` and `optimal` policies, where known."""
+        return {}
 
 
-def load(name: str) -> Game:
+def seeds(_opponent: Any, split: Split) -> range:
+    """`deals` for a game that generates its levels: odd seeds are for testing. See `belongs`."""
+    return range(split == "test", 2**30, 1 if split == "all" else 2)
+
+
+def belongs(level: object, deal: int, one_in: int = 8) -> bool:
+    """Whether a deal may be this level. Two seeds can give the same level, so its content picks its side."""
+    return (zlib.crc32(repr(level).encode()) % one_in == 0) == (deal % 2 == 1)
+
+
+@cache
+def definitions(env: str) -> dict[str, Any]:
+    """What a game's file defines."""
+    if env.endswith(".py"):
+        import own_game
+
+        return own_game.run(Path(env))
     known = [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent / "games")])]
-    require(name in known, f"--env {name} is not a game: choose from {', '.join(known)}")
-    return cast(Game, importlib.import_module(f"games.{name}"))
+    require(env in known, f"--env {env} is not a game: choose from {', '.join(known)}, or give a .py file")
+    return vars(importlib.import_module(f"games.{env}"))
 
 
-def sample_texts(game: Game, episodes: int = 200) -> list[str]:
+@cache
+def load(env: str, levels: Path | None = None, data: Path | None = None) -> Game:
+    """A game that reads files defines `from_levels` or `from_data`, which return the names that depend on them."""
+    names = definitions(env)
+    for flag, path in (("levels", levels), ("data", data)):
+        if f"from_{flag}" in names:
+            names = names | names[f"from_{flag}"](path)
+        elif path:
+            raise UserError(f"--env {env} does not read --{flag}: leave it out")
+    game = Game(**{each.name: names[each.name] for each in fields(Game) if each.name in names})
+    vars(game).update({name: names[name] for name in ("pool", "opponent", "deals", "yardsticks") if name in names})
+    if env.endswith(".py"):
+        import own_game
+
+        own_game.check(game, Path(env))
+    return game
+
+
+def advance(generator: Generator[Any, Any, Any], value: Any) -> Any:
+    """What a generator yields next, or what it returns."""
+    try:
+        return generator.send(value)
+    except StopIteration as stop:
+        return stop.value
+
+
+def sample_texts(game: Game, episodes: int = 200) -> Iterator[str]:
     """What a random player reads and writes: the tiny model's vocabulary."""
-    luck, texts, opponents = Luck(0), [game.RULES], [game.opponent(name) for name in game.pool(8)]
+    luck, opponents = Luck(0), [game.opponent(name) for name in game.pool(8)]
+    tasks = [(opponent, deals) for opponent in opponents if (deals := game.deals(opponent, "train"))]
+    yield game.RULES
     for i in range(episodes):
-        episode = game.play(opponents[i % len(opponents)], luck.below(game.SEATS), luck.below(game.DEALS), luck)
-        try:
-            ask = next(episode)
-            while True:
-                texts += [ask.text, *(f" {action}" for action in ask.actions)]
-                ask = episode.send(luck.random.choice(ask.actions))
-        except StopIteration as end:
-            texts.append(end.value.text)
-    return texts
+        opponent, deals = tasks[i % len(tasks)]
+        episode, action = game.play(opponent, luck.below(game.SEATS), deals[luck.below(len(deals))], luck), None
+        while isinstance(seen := advance(episode, action), Ask):
+            yield from (seen.text, seen.view, *(f" {action}" for action in seen.actions))
+            action = luck.random.choice(seen.actions).replace(BLANK, seen.text)
+        yield seen.text

@@ -11,7 +11,6 @@ import random
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import product
 from pathlib import Path
 from statistics import NormalDist
 from typing import TYPE_CHECKING, Any, Literal
@@ -43,7 +42,13 @@ class EvalArgs:
     model: str | None = None
     """A Hugging Face id or folder, or `tiny`, in place of --run."""
     env: str | None = None
-    """The game."""
+    """A game's name or file."""
+    levels: Path | None = None
+    """A file of Sokoban levels."""
+    data: Path | None = None
+    """The folder of WebShop's or ALFWorld's files."""
+    split: Literal["test", "train", "all"] | None = None
+    """Which deals to play, in a game that holds some out: test, or all of a --levels file that was not trained on."""
     preset: Literal["paper"] | None = None
     """With --model: the paper's settings."""
     pop_size: int | None = None
@@ -60,6 +65,8 @@ class EvalArgs:
     """Episodes in a meta-episode."""
     memory: Literal["both", "reflections", "history", "none"] | None = None
     """What crosses episodes."""
+    stop_at_success: bool = False
+    """End a meta-episode at its first success."""
     style: Literal["choose", "think"] | None = None
     """The reply style."""
     reply_tokens: int | None = None
@@ -88,6 +95,10 @@ class EvalArgs:
     """Print one JSON object in place of the table."""
 
 
+class TooManyBranches(BaseException):
+    """Not an Exception, so that it passes through a game's own handlers."""
+
+
 class Branch(envs.Luck):
     """Luck that follows a script, then takes each first possibility and notes the others."""
 
@@ -103,13 +114,21 @@ class Branch(envs.Luck):
             choice = self.script[len(self.taken)]
         else:
             choice, self.breadth = possible[0], self.breadth * len(possible)
+            if self.breadth > MOST_BRANCHES:
+                raise TooManyBranches
             self.others += [(*self.taken, other) for other in possible[1:]]
         self.taken.append(choice)
         self.chance *= weights[choice] / sum(weights)
         return choice
 
     def below(self, n: int) -> int:
+        if n > 100:
+            raise TooManyBranches
         return self.pick([1] * n)
+
+    @property
+    def random(self) -> random.Random:  # type: ignore[override]
+        raise TooManyBranches
 
 
 def enumerated(game: envs.Game, pool: list[Member], agent: Agent, policy: Policy, args: Args) -> Weighted | None:
@@ -118,15 +137,19 @@ def enumerated(game: envs.Game, pool: list[Member], agent: Agent, policy: Policy
 
     seats = population.seats(game, args.seat)
     most = args.eval_tasks if args.style == "think" else MOST_BRANCHES  # long replies make each branch costly
-    if len(pool) * len(seats) * game.DEALS ** (args.episodes if args.deal == "fresh" else 1) > most:
+    if len(seats) * sum(len(member.deals) ** (args.episodes if args.deal == "fresh" else 1) for member in pool) > most:
         return None
     done: Weighted = []
-    todo = [(Task(*parts), Branch(())) for parts in product(pool, seats, range(game.DEALS))]
+    todo = [(task, Branch(())) for task in population.every_task(game, pool, args.seat)]
     while todo:
-        metas = drive([meta_episode(game, task, agent.prompter, luck, 0, 0) for task, luck in todo], policy)
+        try:
+            metas = drive([meta_episode(game, task, agent.prompter, luck, 0, 0) for task, luck in todo], policy)
+        except TooManyBranches:
+            return None
         if len(done) + sum(luck.breadth for _, luck in todo) > most:
             return None
-        done += [(meta, task.member.weight * luck.chance) for meta, (task, luck) in zip(metas, todo, strict=True)]
+        chances = [task.member.weight / len(task.member.deals) * luck.chance for task, luck in todo]
+        done += zip(metas, chances, strict=True)
         todo = [(task, Branch(script)) for task, luck in todo for script in luck.others]
     return done
 
@@ -136,13 +159,22 @@ def sampled(game: envs.Game, pool: list[Member], agent: Agent, policy: Policy, a
     from rollout import drive, meta_episode
 
     rng = random.Random(f"eval {seed}")
+    tasks = population.draw_tasks(game, pool, args.seat, args.eval_tasks, rng)
+    if args.eval_temperature == 0 and holds_out_deals(game):  # the same play again would only narrow the intervals
+        few = sum(len(member.deals) for member in pool) <= args.eval_tasks and not args.weights
+        tasks = population.every_task(game, pool, args.seat) if few else list({(t.member.name, *t[1:]): t for t in tasks}.values())
     plays = [
         meta_episode(
             game, task, agent.prompter, envs.Luck(rng.getrandbits(62)), rng.getrandbits(62), rng.getrandbits(62)
         )
-        for task in population.draw_tasks(game, pool, args.seat, args.eval_tasks, rng)
+        for task in tasks
     ]
     return [(meta, 1.0) for meta in distributed.gather(drive(distributed.share(plays), policy))]
+
+
+def holds_out_deals(game: envs.Game) -> bool:
+    """If it does, they stand for others like them, so no figure on them is exact."""
+    return "deals" in vars(game)
 
 
 def student(n: int) -> float:
@@ -171,31 +203,34 @@ def estimate(
 
 
 def figures(results: Weighted, exact: bool, episodes: int) -> dict[str, Any]:
-    rewards = [estimate([(m.rewards[n], w) for m, w in results if n < len(m.rewards)], exact) for n in range(episodes)]
-    passes = [
-        estimate([(any(m.successes[: n + 1]), w) for m, w in results], exact, share=True) for n in range(episodes)
-    ]
-    return {
-        "meta_episodes": len(results),
-        "reward_by_episode": [mean for mean, _ in rewards],
-        "reward_by_episode_ci": [interval for _, interval in rewards],
-        "pass_at": [mean for mean, _ in passes],
-        "pass_at_ci": [interval for _, interval in passes],
+    def by_episode(value: Callable[[MetaEpisode, int], float]) -> list[list[tuple[float, float]]]:
+        return [[(value(meta, n), w) for meta, w in results if n < len(meta.rewards)] for n in range(episodes)]
+
+    series = {
+        "reward_by_episode": by_episode(lambda meta, n: meta.rewards[n]),
+        "pass_at": [[(any(meta.successes[: n + 1]), w) for meta, w in results] for n in range(episodes)],
+        "success_by_episode": by_episode(lambda meta, n: meta.successes[n]),
+        "lost_by_episode": by_episode(lambda meta, n: meta.rewards[n] < 0 and not meta.successes[n]),
     }
+    report: dict[str, Any] = {"meta_episodes": len(results)}
+    for name, columns in series.items():
+        pairs = [estimate(column, exact, share=name != "reward_by_episode") for column in columns]
+        report |= {name: [mean for mean, _ in pairs], f"{name}_ci": [interval for _, interval in pairs]}
+    return report
 
 
 def summarise(results: Weighted, exact: bool, game: envs.Game, pool: list[Member], args: Args) -> dict[str, Any]:
     seats = population.seats(game, args.seat)
 
     def with_seats(part: Weighted) -> dict[str, Any]:
-        by_seat = split(part, lambda task: task.seat)
+        by_seat = grouped(part, lambda task: task.seat)
         return figures(part, exact, args.episodes) | {
             "by_seat": {
                 ("first", "second")[seat]: figures(by_seat.get(seat, []), exact, args.episodes) for seat in seats
             }
         }
 
-    by_member = split(results, lambda task: task.member.name)
+    by_member = grouped(results, lambda task: task.member.name)
     opponents, weights = [member.opponent for member in pool], [member.weight for member in pool]
     yardsticks = game.yardsticks(opponents, weights, seats, args.episodes, args.deal == "fresh")
     report: dict[str, Any] = {"exact": exact} | with_seats(results) | {"yardsticks": yardsticks, "headroom": None}
@@ -211,7 +246,7 @@ def summarise(results: Weighted, exact: bool, game: envs.Game, pool: list[Member
     }
 
 
-def split(results: Weighted, key: Callable[[Task], Any]) -> dict[Any, Weighted]:
+def grouped(results: Weighted, key: Callable[[Task], Any]) -> dict[Any, Weighted]:
     parts: dict[Any, Weighted] = {}
     for result in results:
         parts.setdefault(key(result[0].task), []).append(result)
@@ -219,19 +254,22 @@ def split(results: Weighted, key: Callable[[Task], Any]) -> dict[Any, Weighted]:
 
 
 def evaluate(
-    agent: Agent, game: envs.Game, args: Args, trained_on: list[Member] | None, seed: int = 0
+    agent: Agent, game: envs.Game, args: Args, trained_on: Sequence[str] | None, seed: int = 0
 ) -> tuple[dict[str, Any], Weighted]:
-    """The report on the pool in `args`, and its meta-episodes. Given `trained_on`, held-out opponents play too."""
+    """The report on the pool in `args`, and its meta-episodes. Held-out opponents not in `trained_on` play too."""
     from generate import Sampler, Sampling
 
     policy = Sampler(agent.model, Sampling(args.eval_temperature, args.eval_top_k, args.eval_top_p), args.cache_tokens)
 
     def measure(pool: list[Member]) -> tuple[dict[str, Any], Weighted]:
-        every = enumerated(game, pool, agent, policy, args) if args.eval_temperature == 0 else None
+        countable = args.eval_temperature == 0 and not holds_out_deals(game)
+        every = enumerated(game, pool, agent, policy, args) if countable else None
         results = every or sampled(game, pool, agent, policy, args, seed)
         return summarise(results, every is not None, game, pool, args), results
 
-    report, results = measure(population.from_args(game, args))
+    split = args.eval_split if population.from_args(game, args, args.eval_split) else "all"  # as for one level
+    report, results = measure(population.from_args(game, args, split))
+    report["split"] = split if holds_out_deals(game) else None
     if trained_on is not None and (unseen := population.held_out(game, trained_on)):
         report["held_out"] = measure(unseen)[0]
     return {"env": args.env, "unit": game.UNIT, "temperature": args.eval_temperature} | report, results
@@ -257,17 +295,24 @@ def table(report: dict[str, Any]) -> str:
             continue
         rows = [[title, *(f"{report['unit']} {n}" for n in numbers), *(f"Pass@{n}" for n in numbers)]]
         rows += [[printable(name), *cells(own)] for name, own in part["by_opponent"].items()]
-        rows += [[f"{seat} seat", *cells(own)] for seat, own in part["by_seat"].items()] + [["all", *cells(part)]]
+        rows += [[f"{seat} seat", *cells(own)] for seat, own in part["by_seat"].items() if len(part["by_seat"]) > 1]
+        rows += [["all", *cells(part)]] * (len(rows) > 2)
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
         how = "exact" if part["exact"] else f"{part['meta_episodes']} meta-episodes, 95% intervals"
         notes = [f"temperature {report['temperature']:g}, {how}"]
+        notes += [f"{part['split']} deals"] if part.get("split") else []
         notes += [f"{name} {value:+.4f}" for name, value in part["yardsticks"].items()]
         notes += ["optimal too large to compute"] if part["yardsticks"].keys() == {"memoryless"} else []
         notes += [f"headroom gained {part['headroom']:.0%}"] if part["headroom"] is not None else []
         notes += [f"valid actions {part['valid_actions']:.0%}"] if part["valid_actions"] < 1 else []
         notes += [f"{part['trimmed_prompts']} prompts trimmed to fit"] if part["trimmed_prompts"] else []
-        blocks.append("\n".join([*lines, "; ".join(notes)]))
+        shares = [
+            f"{word} by episode "
+            + ", ".join(cell(*pair, ".0%") for pair in zip(part[key], part[f"{key}_ci"], strict=True))
+            for word, key in (("won", "success_by_episode"), ("lost", "lost_by_episode"))
+        ]
+        blocks.append("\n".join([*lines, "; ".join(shares), "; ".join(notes)]))
     return "\n\n".join(blocks)
 
 
@@ -282,13 +327,16 @@ def main() -> None:
         cli.check_range(own, "tasks", 1)
         cli.check_range(own, "temperature top_k", 0)
         cli.check_range(own, "top_p", 0, 1, above=True)
-        renamed = {name: f"eval_{name}" for name in ("tasks", "temperature", "top_k", "top_p")}
+        renamed = {name: f"eval_{name}" for name in ("tasks", "split", "temperature", "top_k", "top_p")}
         settings = {
             renamed.get(name, name): x for name, x in given.items() if name not in ("run", "transcripts", "json")
         }
+        trained = runs.read_config(own.run) if own.run else {}
+        if own.levels and str(own.levels.resolve()) != trained.get("levels"):
+            settings = {"eval_split": "all", "opponents": ()} | settings
         args = resolve(settings | {"device": own.device}, own.run)
-        game = envs.load(args.env)
-        trained_on = population.from_args(game, resolve({}, own.run) if own.run else args)
+        game = envs.load(args.env, args.levels, args.data)
+        trained_on = trained.get("opponents", ()) if trained.get("env") == args.env else ()
         if own.run:
             require((own.run / "model").is_dir(), f"{own.run} has no saved model yet: train it with --resume {own.run}")
         if own.transcripts:

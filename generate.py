@@ -206,7 +206,7 @@ class Sampler:
                 next((j + 1 for j, x in enumerate(new) if x in request.stop), steps), request.limit - len(reply.ids)
             )
             results.append((request, Reply(reply.ids + tuple(new[:n]), reply.logprobs + tuple(logp[:n]))))
-            path, start = cache.tree.add(texts[i] + tuple(new[: n - 1]), known=len(texts[i]) - 1)
+            path, start = cache.tree.add(texts[i] + tuple(new[: n - 1]))
             nodes += path[start:].tolist()
             sources += range(i * steps + n - (len(path) - start), i * steps + n)
         target, source = torch.tensor(nodes, dtype=torch.long, device=device), slots.flatten(0, 1)[sources]

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from itertools import product
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from envs import Game
+from envs import Game, Split
 from errors import require
 
 if TYPE_CHECKING:
@@ -16,8 +16,9 @@ if TYPE_CHECKING:
 
 class Member(NamedTuple):
     name: str
-    opponent: Hashable
+    opponent: Any
     weight: float  # a pool's weights sum to 1
+    deals: Sequence[int] = range(1)  # that it may be played on
 
 
 class Task(NamedTuple):
@@ -28,32 +29,40 @@ class Task(NamedTuple):
     deal: int
 
 
-def make_pool(game: Game, names: Sequence[str], weights: Sequence[float] = ()) -> list[Member]:
-    weights = weights or [1.0] * len(names)
+def make_pool(game: Game, names: Sequence[str], weights: Sequence[float] = (), split: Split = "train") -> list[Member]:
+    """The named members, less any that have no deals in this split."""
+    weights = weights or [game.WEIGHTS.get(name, 1.0) for name in names]
     require(
         len(weights) == len(names), f"--weights has {len(weights)} values for {len(names)} opponents: give one each"
     )
-    pool: dict[Hashable, Member] = {}
-    total = sum(weights)
+    distinct: dict[str, Member] = {}
     for name, weight in zip(names, weights, strict=True):
-        member = Member(name, game.opponent(name), weight / total)
-        twin = pool.setdefault(member.opponent, member)
+        opponent = game.opponent(name)
+        member = Member(name, opponent, weight, game.deals(opponent, split))
+        twin = distinct.setdefault(repr(opponent), member)
         require(twin is member, f"--opponents {twin.name} and {name} are the same: name it once and use --weights")
-    return list(pool.values())
+    pool = [member for member in distinct.values() if member.deals]
+    total = sum(member.weight for member in pool)
+    return [member._replace(weight=member.weight / total) for member in pool]
 
 
-def from_args(game: Game, args: Args) -> list[Member]:
-    return make_pool(game, args.opponents or game.pool(args.pop_size), args.weights)
+def from_args(game: Game, args: Args, split: Split = "train") -> list[Member]:
+    return make_pool(game, args.opponents or game.pool(args.pop_size), args.weights, split)
 
 
-def held_out(game: Game, trained_on: list[Member]) -> list[Member]:
+def held_out(game: Game, trained_on: Sequence[str]) -> list[Member]:
     """The game's held-out opponents, less any that the user chose to train on."""
-    seen = {member.opponent for member in trained_on}
-    return make_pool(game, [name for name in game.HELD_OUT if game.opponent(name) not in seen])
+    names = [name for name in game.HELD_OUT if game.opponent(name) not in map(game.opponent, trained_on)]
+    return make_pool(game, names, split="test")
 
 
 def seats(game: Game, choice: str) -> list[int]:
+    require(choice != "second" or game.SEATS > 1, "--seat second needs a game with two seats: leave it out")
     return list(range(game.SEATS)) if choice == "both" else [("first", "second").index(choice)]
+
+
+def every_task(game: Game, pool: list[Member], seat: str) -> list[Task]:
+    return [Task(member, *parts) for member in pool for parts in product(seats(game, seat), member.deals)]
 
 
 def draw_tasks(game: Game, pool: list[Member], seat: str, count: int, rng: random.Random) -> list[Task]:
@@ -62,12 +71,13 @@ def draw_tasks(game: Game, pool: list[Member], seat: str, count: int, rng: rando
     Independent draws would repeat some tasks and miss others, which is needless noise. So lay the
     shuffled tasks along a line, each as long as its weight, and take evenly spaced points on it.
     """
-    deals, places = rng.sample(range(game.DEALS), min(game.DEALS, count)), seats(game, seat)
-    deck = [Task(*parts) for parts in product(pool, places, deals)]
+    places, ranges = seats(game, seat), dict.fromkeys(member.deals for member in pool)
+    drawn = {deals: rng.sample(deals, min(len(deals), count)) for deals in ranges}
+    deck = [Task(member, *parts) for member in pool for parts in product(places, drawn[member.deals])]
     rng.shuffle(deck)
     tasks: list[Task] = []
     reach = rng.random()
     for task in deck:
-        reach += task.member.weight * count / (len(places) * len(deals))
+        reach += task.member.weight * count / (len(places) * len(drawn[task.member.deals]))
         tasks += [task] * (int(reach) - len(tasks))
     return (tasks + deck[-1:])[:count]  # rounding can leave the last point just past the end

@@ -5,6 +5,7 @@ One mask over the whole tree would cost nodes squared. Instead, neighbouring nod
 blocks, and a block's keys are only its members' ancestors. Blocks of like size share a kernel call.
 """
 
+from bisect import bisect_left
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -33,25 +34,25 @@ class Tree:
 
     def __init__(self) -> None:
         self.tokens: list[int] = []
-        self.children: dict[tuple[int, int], int] = {}
-        self.paths: dict[Ids, Ints] = {}
+        self.sequences: list[Ids] = []  # sorted, so the one that shares most with a new one is its neighbour
+        self.paths: list[Ints] = []
 
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def add(self, ids: Ids, known: int = 0) -> Span:
-        """Add a sequence; the span starts at its first new node. `ids[:known]` may have been added."""
-        if ids in self.paths:
-            return Span(self.paths[ids], len(ids))
-        head = self.paths.get(ids[:known], np.empty(0, np.int64))
-        node, tail, before = int(head[-1]) if len(head) else -1, [], len(self)
-        for token in ids[len(head) :]:
-            node = self.children.setdefault((node, token), len(self.tokens))
-            if node == len(self.tokens):
-                self.tokens.append(token)
-            tail.append(node)
-        path = self.paths[ids] = np.concatenate([head, np.array(tail, np.int64)])
-        return Span(path, len(ids) - (len(self) - before))
+    def add(self, ids: Ids) -> Span:
+        """Add a sequence; the span starts at its first new node."""
+        at, head = bisect_left(self.sequences, ids), np.empty(0, np.int64)
+        for near in range(max(at - 1, 0), min(at + 1, len(self.paths))):
+            if (shared := shared_length(self.sequences[near], ids)) > len(head):
+                head = self.paths[near][:shared]
+        if len(head) == len(ids):
+            return Span(head, len(ids))
+        path = np.concatenate([head, np.arange(len(self), len(self) + len(ids) - len(head))])
+        self.tokens += ids[len(head) :]
+        self.sequences.insert(at, ids)
+        self.paths.insert(at, path)
+        return Span(path, len(head))
 
 
 def shared_length(a: Ids, b: Ids) -> int:

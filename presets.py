@@ -1,6 +1,8 @@
-"""Defaults that differ from those in train.py, by the flag that brings them in."""
+"""Defaults that differ from those in train.py, by the flag that brings them in. A game's own are in its file."""
 
 from typing import Any
+
+import envs
 
 THINK = {  # few, long and all different, so there is little to gain from sharing dice
     "groups": 8,
@@ -16,8 +18,6 @@ TINY = {"steps": 150, "decay_steps": 150, "lr": 1e-3, "reflection_draws": 2, "to
 PAPER = {
     "model": "Qwen/Qwen3-4B",
     "steps": 150,
-    "opponents": ("conservative", "aggressive", "intermediate"),
-    "weights": (0.3, 0.3, 0.4),
     "stop_at_success": True,
     "memory": "reflections",
     "style": "think",
@@ -27,7 +27,6 @@ PAPER = {
     "group_size": 8,
     "anchor": "across",
     "rescale": False,
-    "reward_scale": 5.0,
     "length_cost": 2.0,
     "lr": 1e-6,
     "lr_floor": 1.0,
@@ -51,12 +50,14 @@ PAPER = {
 }
 
 
-def defaults(given: dict[str, Any]) -> dict[str, Any]:
+def defaults(given: dict[str, Any], env: str) -> dict[str, Any]:
     """Later layers win."""
+    game = envs.definitions(env)
     layers: list[tuple[str, str, dict[str, Any]]] = [
+        ("model", "tiny", TINY | game.get("TINY", {})),
         ("memory", "reflections", REFLECTIONS_ONLY),
         ("style", "think", THINK),
-        ("model", "tiny", TINY),
-        ("preset", "paper", PAPER),
+        ("preset", "paper", PAPER | game.get("PAPER", {})),
     ]
-    return {name: x for flag, value, layer in layers if given.get(flag) == value for name, x in layer.items()}
+    chosen = {name: x for flag, value, layer in layers if given.get(flag) == value for name, x in layer.items()}
+    return game.get("DEFAULTS", {}) | chosen

@@ -13,9 +13,10 @@ Prompts are joined from token ids, so that what the model wrote is not tokenised
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
-from envs import End
+from envs import BLANK, Ask, End
 from errors import require
 
 if TYPE_CHECKING:
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 
 LESSON = " Lesson:"
 ACT = " ...\n\nThink briefly, then answer with {}."
+ACT_AMONG = "one of these between <action> and </action>: {}"  # when there are too many to tag each
+BLANK_TOKENS = 24  # the most that the choose style writes into a blank
 REFLECT = (
     "\n\nThink briefly, then fill in this form:\n"
     "<reflection>Strategy: ... What went wrong: ... Kind of mistake: ... Lesson: ...</reflection>"
@@ -41,8 +44,8 @@ class Record(NamedTuple):
 
 
 def result(end: End) -> str:
-    outcome = "Won" if end.success else "Lost" if end.reward < 0 else "Drew"
-    return f"{end.text} {outcome} {end.reward:+g}."
+    outcome = "Won" if end.success else "Lost" if end.reward < 0 else "Drew" if end.reward == 0 else "Scored"
+    return f"{end.text} {outcome} {round(end.reward, 2) + 0.0:+g}."
 
 
 class Prompter:
@@ -51,12 +54,12 @@ class Prompter:
         self.head = (
             chat.before + chat.encode(rules + "\n" if self.think else rules) + (() if self.think else chat.after)
         )
-        room = args.reply_tokens if self.think else max(args.reflection_tokens, 32)
+        room = args.reply_tokens if self.think else max(args.reflection_tokens, 64)
         self.limit = min(args.prompt_tokens, context - room)
         require(self.limit > 0, f"replies of {room} tokens fill the model's context of {context}: lower --reply-tokens")
         fits = len(self.head) < self.limit
         require(fits, f"the rules take {len(self.head)} tokens, over the limit of {self.limit}: raise --prompt-tokens")
-        self.choice_ids: dict[tuple[str, ...], tuple[Ids, ...]] = {}
+        self.choices = lru_cache(4096)(self.encode_choices)
 
     def heading(self, episode: int) -> Ids:
         return self.chat.encode(f"\n{1 if self.args.memory == 'none' else episode + 1}.")
@@ -66,16 +69,18 @@ class Prompter:
         lesson = self.chat.encode(LESSON) + record.lesson if self.args.memory in ("both", "reflections") else ()
         return record.heading + facts + lesson
 
-    def prompt(self, memory: list[Ids], episode: int, log: list[Ids], actions: tuple[str, ...]) -> tuple[Ids, int]:
-        """The prompt for one of `actions`, or for a reflection if there are none; and the parts dropped.
+    def prompt(self, memory: list[Ids], episode: int, log: list[Ids], ask: Ask | None) -> tuple[Ids, int]:
+        """The prompt for an action, or with no `ask` for a reflection; and how many parts were dropped.
 
         Over the limit, the oldest episodes go first, then the turns between this one's first and last.
         """
-        tail: Ids = () if actions else self.chat.encode(LESSON)
+        encode, parts, dropped = self.chat.encode, [*memory, self.heading(episode), *log], 0
         if self.think:
-            text = ACT.format(" or ".join(f"<action>{action}</action>" for action in actions)) if actions else REFLECT
-            tail = self.chat.encode(text) + self.chat.after
-        parts, dropped = [*memory, self.heading(episode), *log, tail], 0
+            parts.append(encode(question(ask) if ask else REFLECT) + self.chat.after)
+        elif ask:
+            parts[-1] = encode(ask.view) + parts[-1] + (encode(f" {blank[0]}") if (blank := around_blank(ask)) else ())
+        else:
+            parts.append(encode(LESSON))
         while (size := len(self.head) + sum(map(len, parts))) > self.limit:
             can_drop = dropped < len(memory) + max(0, len(log) - 2)
             require(can_drop, f"the rules and a turn take {size} tokens, over {self.limit}: raise --prompt-tokens")
@@ -83,13 +88,11 @@ class Prompter:
             dropped += 1
         return sum(parts, self.head), dropped
 
-    def choices(self, actions: tuple[str, ...]) -> tuple[Ids, ...]:
+    def encode_choices(self, actions: tuple[str, ...]) -> tuple[Ids, ...]:
         """Each action's tokens. One that begins another, as `shelf 1` does `shelf 10`, ends in a newline."""
-        if actions not in self.choice_ids:
-            ids = [self.chat.encode(f" {action}") for action in actions]
-            starts = {choice[:n] for choice in ids for n in range(len(choice))}
-            self.choice_ids[actions] = tuple(c + self.chat.encode("\n") if c in starts else c for c in ids)
-        return self.choice_ids[actions]
+        ids = [self.chat.encode(f" {action}") for action in actions]
+        starts = {choice[:n] for choice in ids for n in range(1, len(choice))}
+        return tuple(c + self.chat.encode("\n") if c in starts else c for c in ids)
 
     def tagged(self, reply: Ids, tag: str) -> str | None:
         """The answer in a think-style reply. One that was cut off at its limit has none."""
@@ -98,11 +101,34 @@ class Prompter:
         return parse_tag("<think>" * self.chat.opens_thinking + self.chat.decode(reply[:-1]), tag)
 
 
+def question(ask: Ask) -> str:
+    """What follows the log in the think style."""
+    tagged = " or ".join(f"<action>{action}</action>" for action in ask.actions)
+    text = ACT.format(tagged if len(ask.actions) <= 4 else ACT_AMONG.format("; ".join(ask.actions)))
+    shown = (ask.picture or ask.view).strip("\n")
+    return text.replace("\n\n", f"\n\n{shown}\n\n", 1) if shown else text
+
+
+def around_blank(ask: Ask) -> tuple[str, str] | None:
+    """If the only action is one to fill in, its text before and after the blank."""
+    before, blank, after = ask.actions[0].partition(BLANK)
+    return (before, after) if blank and len(ask.actions) == 1 else None
+
+
 def parse_tag(text: str, tag: str) -> str | None:
     """The content of the one such tag after the thinking, or None if there are none or several."""
     answer = text.rpartition("</think>")[2].partition("<think>")[0]
     found = re.findall(rf"<{tag}>(.*?)</{tag}>", answer, re.DOTALL | re.IGNORECASE)
     return found[0].strip() if len(found) == 1 else None
+
+
+def read_action(text: str | None, ask: Ask) -> str | None:
+    """The action that a think-style answer or a person means, or None if it is not legal."""
+    if blank := around_blank(ask):
+        before, after = (re.escape(part.strip()).replace(r"\[", r"\s*\[") for part in blank)
+        found = re.fullmatch(rf"\s*{before}(.+?){after}[\s.]*", text or "", re.DOTALL | re.IGNORECASE)
+        return " ".join(found[1].split()).join(blank) if found else None
+    return match_action(text, tuple(dict.fromkeys((*ask.actions, *ask.idle))))
 
 
 def match_action(text: str | None, actions: tuple[str, ...]) -> str | None:

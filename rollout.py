@@ -6,16 +6,18 @@ the live ones together, so that the model sees batches.
 
 from __future__ import annotations
 
+import math
 import random
 from collections.abc import Callable, Generator, Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from envs import Ask, Game, Luck
+from envs import Ask, Game, Luck, advance
+from errors import require
 from generate import Reply, Request
 from population import Task
 from prefix import Ids
-from prompts import Prompter, Record, match_action, result
+from prompts import BLANK_TOKENS, Prompter, Record, around_blank, read_action, result
 
 if TYPE_CHECKING:
     from chat import Chat
@@ -58,17 +60,18 @@ def meta_episode(game: Game, task: Task, prompter: Prompter, luck: Luck, seed: i
     memory: list[Ids] = []
     for n in range(args.episodes):
         if n and args.deal == "fresh":
-            deal = luck.below(game.DEALS)
+            deal = task.member.deals[luck.below(len(task.member.deals))]
         episode, action, log = game.play(task.member.opponent, task.seat, deal, luck), None, []
         while isinstance(seen := advance(episode, action), Ask):
             log.append(prompter.chat.encode(seen.text))
-            turn = Turn("action", n, anchor=seen.anchor)
-            turn.prompt, turn.dropped = prompter.prompt(memory, n, log, seen.actions)
-            action, words = yield from act(turn, seen.actions, prompter, seed + len(meta.turns))
+            turn = Turn("action", n, anchor=(seen.text, seen.view) if seen.anchor is None else seen.anchor)
+            turn.prompt, turn.dropped = prompter.prompt(memory, n, log, seen)
+            action, words = yield from act(turn, seen, prompter, seed + len(meta.turns))
             log[-1] += words
             meta.turns.append(turn)
+        require(math.isfinite(seen.reward), f"--env {args.env} paid {seen.reward}: a reward must be finite")
         meta.rewards.append(float(seen.reward))
-        meta.successes.append(seen.success)
+        meta.successes.append(bool(seen.success))
         if n == args.episodes - 1 or (args.stop_at_success and seen.success):
             break
 
@@ -76,7 +79,7 @@ def meta_episode(game: Game, task: Task, prompter: Prompter, luck: Luck, seed: i
         lesson: Ids = ()
         if args.memory in ("both", "reflections"):
             turn = Turn("reflection", n)
-            turn.prompt, turn.dropped = prompter.prompt(memory, n, log, ())
+            turn.prompt, turn.dropped = prompter.prompt(memory, n, log, None)
             lesson = yield from reflect(turn, prompter, reflection_seed + n)
             meta.turns.append(turn)
         if args.memory != "none":
@@ -85,26 +88,20 @@ def meta_episode(game: Game, task: Task, prompter: Prompter, luck: Luck, seed: i
     return meta
 
 
-def advance(generator: Generator[Any, Any, Any], value: Any) -> Any:
-    """What a generator yields next, or what it returns."""
-    try:
-        return generator.send(value)
-    except StopIteration as stop:
-        return stop.value
-
-
-def act(
-    turn: Turn, actions: tuple[str, ...], prompter: Prompter, seed: int
-) -> Generator[Request, Reply, tuple[str | None, Ids]]:
+def act(turn: Turn, ask: Ask, prompter: Prompter, seed: int) -> Generator[Request, Reply, tuple[str | None, Ids]]:
     """The action, or None for an invalid one, and its tokens for the log."""
+    chat = prompter.chat
     if prompter.think:
-        action = match_action((yield from think(turn, "action", prompter, seed)), actions)
+        action = read_action((yield from think(turn, "action", prompter, seed)), ask)
         if action is None:
             turn.valid, turn.penalty = False, turn.penalty + prompter.args.invalid_cost
-        return action, prompter.chat.encode(f" {action or 'make no valid move'}")
-    turn.choices = prompter.choices(actions)
+        return action, chat.encode(f" {action or 'make no valid move'}")
+    if blank := around_blank(ask):
+        ids = yield from one_line(turn, seed, BLANK_TOKENS, chat.stops(blank[1][:1]))
+        return chat.decode(ids).join(blank), chat.encode(f" {blank[0]}") + ids + chat.encode(blank[1])
+    turn.choices = prompter.choices(tuple(ask.actions))
     turn.reply = yield Request(turn.prompt, seed, choices=turn.choices)
-    return actions[turn.choices.index(turn.reply.ids)], turn.reply.ids
+    return ask.actions[turn.choices.index(turn.reply.ids)], turn.reply.ids
 
 
 def reflect(turn: Turn, prompter: Prompter, seed: int) -> Generator[Request, Reply, Ids]:
@@ -114,8 +111,12 @@ def reflect(turn: Turn, prompter: Prompter, seed: int) -> Generator[Request, Rep
         if text is None:
             turn.valid, turn.penalty = False, turn.penalty + prompter.args.invalid_cost
         return prompter.chat.encode(f" {text}") if text else ()
-    stop = prompter.chat.line_ends
-    turn.reply = yield Request(turn.prompt, seed, prompter.args.reflection_tokens, stop)
+    return (yield from one_line(turn, seed, prompter.args.reflection_tokens, prompter.chat.stops("")))
+
+
+def one_line(turn: Turn, seed: int, limit: int, stop: frozenset[int]) -> Generator[Request, Reply, Ids]:
+    """A few free tokens, less the one that ended them."""
+    turn.reply = yield Request(turn.prompt, seed, limit, stop)
     return turn.reply.ids[:-1] if turn.reply.ids[-1] in stop else turn.reply.ids
 
 

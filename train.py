@@ -32,7 +32,11 @@ class Args:
     """Train a language model to play several episodes against one unknown opponent, and to be best in the last."""
 
     env: str = "poker"
-    """The game."""
+    """poker, tictactoe, sokoban, minesweeper, webshop, alfworld, or your own game.py. Each has its own defaults."""
+    levels: Path | None = None
+    """A file of Sokoban levels, in place of generated rooms."""
+    data: Path | None = None
+    """The folder of WebShop's or ALFWorld's files."""
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """A Hugging Face id or folder (Llama, Qwen2, Qwen3), or `tiny`, which has its own defaults and needs no network."""
     steps: int = 28
@@ -47,11 +51,11 @@ class Args:
     """Start from the paper's settings. Other flags override them."""
 
     pop_size: int = 8
-    """How many of the game's opponents are in the pool."""
+    """How many of the game's opponents or task classes are in the pool, at most."""
     opponents: tuple[str, ...] = ()
     """The pool, as names or specs, in place of --pop-size."""
     weights: tuple[float, ...] = ()
-    """How often each opponent is drawn. By default, evenly."""
+    """How often each opponent is drawn. By default, as the game has it."""
     seat: Literal["both", "first", "second"] = "both"
     """Where the agent sits."""
     deal: Literal["replay", "fresh"] = "replay"
@@ -102,6 +106,8 @@ class Args:
     """Divide advantages by that deviation."""
     reward_scale: float = 1.0
     """Multiplies rewards in the returns, which sets their size against the penalties."""
+    success_only: bool = False
+    """In the returns, pay 1 for a success and -1 for anything else, in place of the game's reward."""
     invalid_cost: float = 0.5
     """The penalty on a think-style reply with no valid answer."""
     length_cost: float = 0.0
@@ -139,9 +145,15 @@ class Args:
     """The ratio's cap where the advantage is negative."""
     lora: int = 0
     """Train adapters of this rank; 0 trains every weight."""
+    tiny_layers: int = 2
+    """The depth of --model tiny."""
+    tiny_width: int = 64
+    """Its width, a multiple of 8."""
 
     eval_tasks: int = 256
     """Meta-episodes per evaluation, where it cannot be exact."""
+    eval_split: Literal["test", "train", "all"] = "test"
+    """Which deals to evaluate on, in a game that holds some out."""
     eval_temperature: float = 0.0
     """For evaluation; 0 is greedy."""
     eval_top_k: int = 0
@@ -167,20 +179,23 @@ class Args:
 
 def resolve(given: dict[str, Any], run: Path | None = None) -> Args:
     """Lay the flags that were given over a saved run's, or else over the defaults that suit them."""
-    base: dict[str, Any]
-    if run:
-        base = {name: tuple(x) if isinstance(x, list) else x for name, x in runs.read_config(run).items()}
-        kinds: dict[str, Any] = {
-            name: (int, float) if isinstance(x, float) else type(x) for name, x in asdict(Args()).items()
-        }
-        kinds |= dict.fromkeys(("out", "resume", "preset"), (str, type(None)))
-        wrong = [name for name, x in base.items() if not isinstance(x, kinds.get(name, ()))]
-        require(not wrong, f"{run / 'config.json'} has unknown or mistyped settings: {', '.join(wrong)}")
-    else:
-        base = presets.defaults(given)
+    env = given.get("env", Args.env)
+    if env.endswith(".py"):
+        given = given | {"env": (env := str(Path(env).resolve()))}
+    base = runs.read_config(run) if run else presets.defaults(given, env)
+    base = {name: tuple(x) if isinstance(x, list) else x for name, x in base.items()}
+    kinds: dict[str, Any] = {
+        name: (int, float) if isinstance(x, float) else (str, Path, type(None)) if x is None else type(x)
+        for name, x in asdict(Args()).items()
+    }
+    wrong = [name for name, x in base.items() if not isinstance(x, kinds.get(name, ()))]
+    require(not wrong, f"{run / 'config.json' if run else env} has unknown or mistyped settings: {', '.join(wrong)}")
+    if run and given.get("env", base.get("env")) != base.get("env"):  # what named the old game's parts is void
+        base |= {"levels": None, "data": None, "seat": "both", "opponents": (), "weights": ()}
     if given.keys() & {"opponents", "pop_size"}:  # a new pool replaces the old one whole
         base |= {"opponents": (), "weights": ()}
     values = base | given
+    values |= {name: Path(values[name]).resolve() for name in ("levels", "data") if values.get(name)}
     if values.get("opponents"):
         size = len(values["opponents"])
         require(given.get("pop_size", size) == size, "--pop-size and --opponents disagree: give only one")
@@ -192,7 +207,7 @@ def resolve(given: dict[str, Any], run: Path | None = None) -> Args:
 
 def checked(args: Args) -> Args:
     cli.check_range(args, "pop_size episodes memory_size groups group_size decay_steps token_budget cache_tokens", 1)
-    cli.check_range(args, "reflection_tokens reply_tokens prompt_tokens eval_tasks dual_clip", 1)
+    cli.check_range(args, "reflection_tokens reply_tokens prompt_tokens eval_tasks dual_clip tiny_layers tiny_width", 1)
     cli.check_range(args, "steps reflection_draws top_k invalid_cost length_cost lr weight_decay warmup_steps", 0)
     cli.check_range(args, "explore entropy kl reflection_weight minibatch lora eval_temperature eval_top_k", 0)
     cli.check_range(args, "seed save_minutes", 0, 2**63)
@@ -202,7 +217,10 @@ def checked(args: Args) -> Args:
     cli.check_range(args, "betas", 0, 0.99999)
     if args.group_size == 1 and args.estimator != "reinforce":
         raise UserError(f"--group-size 1 leaves --estimator {args.estimator} no baseline: raise it, or use reinforce")
-    population.from_args(envs.load(args.env), args)
+    require(args.tiny_width % 8 == 0, f"--tiny-width must be a multiple of 8, not {args.tiny_width}")
+    game = envs.load(args.env, args.levels, args.data)
+    population.seats(game, args.seat)
+    require(population.from_args(game, args, "all"), f"--env {args.env} has no tasks for this pool")
     return args
 
 
@@ -216,7 +234,8 @@ def train_step(
     from generate import Sampler, Sampling
     from update import update
 
-    game, rng, start = envs.load(args.env), random.Random(f"train {args.seed} {step}"), time.perf_counter()
+    game = envs.load(args.env, args.levels, args.data)
+    rng, start = random.Random(f"train {args.seed} {step}"), time.perf_counter()
     tasks = population.draw_tasks(game, population.from_args(game, args), args.seat, args.groups, rng)
 
     sampler = Sampler(agent.model, Sampling(args.temperature, args.top_k, args.top_p), args.cache_tokens)
@@ -244,7 +263,8 @@ def train(args: Args) -> None:
     import eval as evaluation
     from update import make_optimizer
 
-    game, first = envs.load(args.env), distributed.RANK == 0
+    game, first = envs.load(args.env, args.levels, args.data), distributed.RANK == 0
+    require(population.from_args(game, args), f"--env {args.env} has no training tasks for this pool")
     require(distributed.WORLD > 1 or not args.shard, "--shard needs several processes: use torchrun, or --no-shard")
     agent = agents.load(checkpoint.source(args), game, args, training=True)
 
@@ -256,7 +276,7 @@ def train(args: Args) -> None:
             checkpoint.save(run, agent, optimizer, step, stats, args)
 
         def evaluate() -> None:
-            report = {"step": step} | evaluation.evaluate(agent, game, args, population.from_args(game, args))[0]
+            report = {"step": step} | evaluation.evaluate(agent, game, args, args.opponents)[0]
             if first:
                 print(f"\nAt step {step}\n{evaluation.table(report)}\n", flush=True)
                 runs.write_json(run / "eval.json", report)
@@ -291,11 +311,12 @@ def train(args: Args) -> None:
 def resumed(given: dict[str, Any], run: Path) -> Args:
     """A run goes on as it began. Only its length and how it uses the hardware may change."""
     free = {"resume", "steps", "device", "dtype", "token_budget", "cache_tokens", "recompute", "shard", "save_minutes"}
-    saved, asked = resolve({}, run), resolve(given, run)
+    free.add("data")  # it may lie elsewhere on another machine
+    saved, asked = resolve({name: given[name] for name in given.keys() & free}, run), resolve(given, run)
     for name in sorted(given.keys() - free):
         same = given[name].resolve() == run.resolve() if name == "out" else getattr(asked, name) == getattr(saved, name)
         require(same, f"--resume cannot change {cli.flag(name)}: start a new run with --model {run / 'model'}")
-    return resolve({name: given[name] for name in given.keys() & free}, run)
+    return saved
 
 
 def main() -> None:

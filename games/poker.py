@@ -23,6 +23,7 @@ SEATS = 2
 CARDS = ("Jack", "Queen", "King")
 HANDS = tuple(permutations(range(3), 2))  # the agent's card, the opponent's
 DEALS = len(HANDS)
+PAPER = {"opponents": ("conservative", "aggressive", "intermediate"), "weights": (0.3, 0.3, 0.4), "reward_scale": 5.0}
 
 NAMED = {
     "conservative": "0,0,1/0,0,1",

@@ -1,0 +1,175 @@
+"""ALFWorld's household tasks, on TextWorld's PDDL engine, in ten turns. A class of tasks is a task type.
+
+A win pays 10. A failure pays 2 for each part of the task that was done, since a small model would otherwise
+hardly see a reward. `--success-only` trains without that.
+"""
+
+import json
+import os
+import sys
+from functools import cache, lru_cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from envs import Ask, End, Episode, Luck, Split
+from errors import UserError, require
+
+RULES = "Do a household task in ten turns. Find the object, take it, and bring it where it is needed. Learn from each try."
+TURNS = 10
+TYPES = {
+    "pick": "pick_and_place_simple",
+    "look": "look_at_obj_in_light",
+    "clean": "pick_clean_then_place_in_recep",
+    "heat": "pick_heat_then_place_in_recep",
+    "cool": "pick_cool_then_place_in_recep",
+    "two": "pick_two_obj_and_place",
+}
+IDLE = ("examine", "help", "inventory", "look")  # verbs that change nothing
+
+DEFAULTS = {"groups": 4, "group_size": 4, "minibatch": 96, "steps": 24, "decay_steps": 24, "stop_at_success": True}
+DEFAULTS |= {"eval_tasks": 140, "reflection_tokens": 4, "token_budget": 2048}
+PAPER = {"groups": 8, "reply_tokens": 1024, "success_only": True, "reward_scale": 10.0, "length_cost": 0.0, "kl": 0.0}
+
+GET_DATA = "run alfworld-download, then give its folder as --data or ALFWORLD_DATA"
+
+
+class Tasks(NamedTuple):
+    root: Path
+    kind: str
+    unseen: bool  # in rooms that no training game has
+
+
+@cache
+def games(root: Path) -> list[Path]:
+    """A deal is an index into this list, whose paths end in split/task/trial/game.tw-pddl."""
+    return sorted(root.glob("*/*/*/game.tw-pddl"))
+
+
+def contents(file: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{file} is damaged ({error}): {GET_DATA}") from error
+
+
+@cache
+def deals(tasks: Tasks, split: Split) -> tuple[int, ...]:
+    """Training takes `train`, or `valid_train` if that is all there is. Evaluation takes `valid_seen`."""
+    if split == "all" and not tasks.unseen:
+        return deals(tasks, "train") + deals(tasks, "test")
+    training = "train" if (tasks.root / "train").is_dir() else "valid_train"
+    folder = "valid_unseen" if tasks.unseen else training if split == "train" else "valid_seen"
+    return tuple(
+        i
+        for i, file in enumerate(games(tasks.root))
+        if file.parts[-4] == folder and file.parts[-3].startswith(TYPES[tasks.kind]) and contents(file).get("solvable")
+    )
+
+
+def from_data(folder: Path | None) -> dict[str, Any]:
+    installed = find_spec("alfworld") and find_spec("fast_downward")
+    require(installed, "--env alfworld needs its extra, which takes minutes to build: pip install '.[alfworld]'")
+    require(folder or os.environ.get("ALFWORLD_DATA"), f"--env alfworld needs its games: {GET_DATA}")
+    root = folder or Path(os.environ["ALFWORLD_DATA"]).expanduser().resolve()
+    root = root / "json_2.1.1" if (root / "json_2.1.1").is_dir() else root
+    require(games(root), f"{root} has no ALFWorld games: {GET_DATA}")
+    seen = {kind: Tasks(root, kind, False) for kind in TYPES}
+    unseen = {f"unseen-{kind}": Tasks(root, kind, True) for kind in TYPES}
+    return {"OPPONENTS": seen | unseen, "HELD_OUT": tuple(unseen)}
+
+
+def play(tasks: Tasks, seat: int, deal: int, luck: Luck) -> Episode:
+    file = games(tasks.root)[deal]
+    history: tuple[str, ...] = ()
+    text, commands, won = observe(file, history)
+    for _ in range(TURNS):
+        useful = tuple(command for command in commands if command.split()[0] not in IDLE)
+        action = yield Ask(f" {text}\n>", useful, (text, useful), idle=commands)
+        if action is None:
+            text = "Nothing happens."
+            continue
+        text, commands, won = observe(file, history := (*history, action))
+        if won:
+            return End(f" {text}", 10, True)
+    return End(f" {text}", 2 * parts_done(tasks.kind, file, history), False)
+
+
+def parts_done(kind: str, file: Path, history: tuple[str, ...]) -> int:
+    """Of taking the right object; cleaning, heating or cooling it as asked; and putting the first of two in place."""
+    _, thing, _, place, _ = file.parts[-3].lower().split("-")
+    handled = [words for words in map(str.split, history) if words[1:2] == [thing]]
+    verbs = {words[0] for words in handled}
+    placed = any(words[0] in ("put", "move") and words[-2] == place for words in handled)
+    return ("take" in verbs) + (kind in verbs) + (kind == "two" and placed)
+
+
+@lru_cache(65536)
+def observe(file: Path, history: tuple[str, ...]) -> tuple[str, tuple[str, ...], bool]:
+    """The last feedback, the admissible commands, and whether the game is won. Equal histories share one answer."""
+    return house(file).observe(history)
+
+
+@cache
+def engine() -> Any:
+    from textworld.envs import PddlEnv
+
+    return PddlEnv()
+
+
+class House:
+    """One game, compiled once.
+
+    `PddlEnv.reset` compiles the game again, and `step` words every admissible command again. This drives the
+    same state and grammar, but rewinds in a few milliseconds and words each command once.
+    """
+
+    def __init__(self, file: Path) -> None:
+        from alfworld.agents.utils.misc import Demangler
+
+        env, argv = engine(), sys.argv
+        try:
+            env.load(str(file))
+        finally:
+            sys.argv = argv  # the planner overwrites it
+        self.state, self.grammar, self.infos = env._pddl_state, env._logic.grammar, env._entity_infos
+        demangler = Demangler(game_infos=self.infos)
+        for info in self.infos.values():
+            info.name = demangler.demangle_alfred_name(info.id)
+        self.start = frozenset(self.state.facts)
+        self.commands: dict[Any, str] = {}
+
+    def observe(self, history: tuple[str, ...]) -> tuple[str, tuple[str, ...], bool]:
+        state, now = self.state, frozenset(self.state.facts)
+        state.downward_lib.load_sas(state.sas.encode())  # all houses share one planner
+        state.add_facts(self.start - now)
+        state.remove_facts(now - self.start)
+        for command in history:
+            state.apply(action := self.admissible()[command])
+        if history:
+            text = self.say(action.feedback_rule, action.mapping)
+        else:
+            text = self.say("#intro#", {}).partition("=-")[2]  # without the banner
+        return " ".join(text.split()), tuple(sorted(self.admissible())), bool(state.check_goal())
+
+    def admissible(self) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for action in self.state.all_applicable_actions():
+            if (key := (action.command_template, *self.subjects(action))) not in self.commands:
+                action.command_template = self.say(action.command_template, action.mapping)
+                self.commands[key] = action.format_command({name: info.name for name, info in self.infos.items()})
+            found.setdefault(self.commands[key], action)
+        return found
+
+    @staticmethod
+    def subjects(action: Any) -> list[str]:
+        """The arguments that a command's wording depends on: all but where the agent comes from."""
+        return [value.name for name, value in action.mapping.items() if name.name != "lstart"]
+
+    def say(self, rule: str, mapping: dict[Any, Any]) -> str:
+        variables = {name.name: self.infos[value.name] for name, value in mapping.items()}
+        context = {"state": self.state, "facts": [], "variables": variables, "mapping": mapping}
+        return self.grammar.derive(rule, context | {"entity_infos": self.infos})
+
+
+house = lru_cache(128)(House)
