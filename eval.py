@@ -162,7 +162,11 @@ def sampled(game: envs.Game, pool: list[Member], agent: Agent, policy: Policy, a
     tasks = population.draw_tasks(game, pool, args.seat, args.eval_tasks, rng)
     if args.eval_temperature == 0 and holds_out_deals(game):  # the same play again would only narrow the intervals
         few = sum(len(member.deals) for member in pool) <= args.eval_tasks and not args.weights
-        tasks = population.every_task(game, pool, args.seat) if few else list({(t.member.name, *t[1:]): t for t in tasks}.values())
+        tasks = (
+            population.every_task(game, pool, args.seat)
+            if few
+            else list({(t.member.name, *t[1:]): t for t in tasks}.values())
+        )
     plays = [
         meta_episode(
             game, task, agent.prompter, envs.Luck(rng.getrandbits(62)), rng.getrandbits(62), rng.getrandbits(62)

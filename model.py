@@ -251,7 +251,9 @@ def load(source: str, config: Config, vocab: int, device: torch.device, dtype: t
         raise UserError(f"the safetensors weights of --model {source} are missing or damaged: {error}") from error
 
 
-def tiny(vocab: int, eos: int, layers: int, width: int, seed: int, device: torch.device, dtype: torch.dtype) -> Transformer:
+def tiny(
+    vocab: int, eos: int, layers: int, width: int, seed: int, device: torch.device, dtype: torch.dtype
+) -> Transformer:
     """A small model from scratch."""
     config: Config = LlamaConfig.from_dict(
         {"hidden_size": width, "intermediate_size": 2 * width, "num_hidden_layers": layers, "num_attention_heads": 4}

@@ -10,15 +10,16 @@ import torch
 from harness import Job, now, serve, time_generation
 
 import agent as agents
+import envs
 import loss
 import rollout
 import train
 from advantage import Stats
-from games import poker
 from generate import Request, Sampler, Sampling
 from model import Transformer
 from update import make_optimizer
 
+POKER = envs.load("poker")
 # The entropy bonus keeps every turn in the update, so that ours skips nothing that the peer computes.
 STEPS: dict[str, dict[str, Any]] = {
     "step-short": {},
@@ -48,7 +49,7 @@ def matmul_rate(net: Transformer) -> float:
 
 def steps(job: Job) -> Job:
     args = train.resolve({"model": job["model"]} | STEPS[job["row"]])
-    agent = agents.load(args.model, poker, args, training=True)
+    agent = agents.load(args.model, POKER, args, training=True)
     net, reference = agent.model, agents.make_trainable(agent.model, args)
     optimizer, played, drive, lay_out = make_optimizer(net, args), [], rollout.drive, loss.lay_out
     stats: Stats = {}
@@ -93,7 +94,7 @@ def steps(job: Job) -> Job:
 
 def generation(job: Job) -> Job:
     args = train.resolve({"model": job["model"]})
-    net, rng = agents.load(args.model, poker, args).model, random.Random(0)
+    net, rng = agents.load(args.model, POKER, args).model, random.Random(0)
     group = 8 if job["row"] == "generate" else 1
     distinct = [rng.choices(range(net.vocab // 10, net.vocab), k=512) for _ in range(64 // group)]
     work = {
@@ -116,7 +117,7 @@ def scaling(job: Job) -> Job:
     """A small step, then ten times its batch, its episodes and its rules. No tokens are shared by luck."""
     base = {"model": job["model"], "groups": 2, "group_size": 4, "episodes": 2, "memory_size": 20, "lr": 0.0}
     base |= {"reflection_draws": 0, "entropy": 0.001}
-    agent = agents.load(job["model"], poker, train.resolve(base), training=True)
+    agent = agents.load(job["model"], POKER, train.resolve(base), training=True)
     agents.make_trainable(agent.model, train.resolve(base))
     optimizer, head = make_optimizer(agent.model, train.resolve(base)), agent.prompter.head
     rows: list[Job] = []

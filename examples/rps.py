@@ -1,6 +1,6 @@
 """Rock-paper-scissors against players who each favour one throw.
 
-    python train.py --env examples/rps.py --model tiny
+python train.py --env examples/rps.py --model tiny
 """
 
 from envs import Ask, End, Episode, Luck
@@ -19,11 +19,11 @@ OPPONENTS = {  # the odds of each throw
 }
 HELD_OUT = ("mostly-rock", "mostly-paper", "mostly-scissors")  # for evaluation only
 
-TINY = {"steps": 60, "decay_steps": 60, "groups": 12, "group_size": 8}  # defaults under --model tiny
+TINY = {"steps": 100, "decay_steps": 100, "groups": 6, "group_size": 16, "reflection_tokens": 2}  # defaults under --model tiny
 
 
 def play(opponent: tuple[int, ...], seat: int, deal: int, luck: Luck) -> Episode:
-    """One episode. Its log reads `you throw rock, he has paper; you throw paper, he has paper; ...`"""
+    """One episode. Its log reads `you throw rock, he has PAPER; you throw paper, he has ROCK; ...`"""
     points, news = 0, ""
     for turn in range(3):
         mine = yield Ask(f"{news} you throw", THROWS, anchor=turn)
@@ -32,5 +32,5 @@ def play(opponent: tuple[int, ...], seat: int, deal: int, luck: Luck) -> Episode
             points -= 1
         else:
             points += (0, 1, -1)[(THROWS.index(mine) - his) % 3]
-        news = f", he has {THROWS[his]};"
+        news = f", he has {THROWS[his].upper()};"
     return End(news, reward=points, success=points > 0)

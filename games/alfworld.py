@@ -15,7 +15,9 @@ from typing import Any, NamedTuple
 from envs import Ask, End, Episode, Luck, Split
 from errors import UserError, require
 
-RULES = "Do a household task in ten turns. Find the object, take it, and bring it where it is needed. Learn from each try."
+RULES = (
+    "Do a household task in ten turns. Find the object, take it, and bring it where it is needed. Learn from each try."
+)
 TURNS = 10
 TYPES = {
     "pick": "pick_and_place_simple",
@@ -138,6 +140,7 @@ class House:
             info.name = demangler.demangle_alfred_name(info.id)
         self.start = frozenset(self.state.facts)
         self.commands: dict[Any, str] = {}
+        self.feedback: dict[Any, str] = {}
 
     def observe(self, history: tuple[str, ...]) -> tuple[str, tuple[str, ...], bool]:
         state, now = self.state, frozenset(self.state.facts)
@@ -146,11 +149,14 @@ class House:
         state.remove_facts(now - self.start)
         for command in history:
             state.apply(action := self.admissible()[command])
-        if history:
-            text = self.say(action.feedback_rule, action.mapping)
-        else:
-            text = self.say("#intro#", {}).partition("=-")[2]  # without the banner
-        return " ".join(text.split()), tuple(sorted(self.admissible())), bool(state.check_goal())
+        # Many histories end in the same command and the same facts, and wording the feedback is the slow part.
+        key = history[-1:], frozenset(fact for fact in self.start ^ set(state.facts) if not fact.is_negation)
+        if key not in self.feedback:
+            if len(self.feedback) >= 1024:
+                self.feedback.clear()
+            text = self.say(action.feedback_rule, action.mapping) if history else self.say("#intro#", {})
+            self.feedback[key] = " ".join(text.split("=-")[-1].split())  # without the banner
+        return self.feedback[key], tuple(sorted(self.admissible())), bool(state.check_goal())
 
     def admissible(self) -> dict[str, Any]:
         found: dict[str, Any] = {}

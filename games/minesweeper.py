@@ -19,8 +19,11 @@ HELD_OUT = ("4-mines", "5-mines")
 deals = seeds
 
 DEFAULTS = {"groups": 4, "group_size": 4, "minibatch": 64, "reflection_tokens": 4, "eval_tasks": 96}
-TINY = {"memory": "history", "groups": 32, "group_size": 8, "steps": 1000, "decay_steps": 1000, "eval_tasks": 1024}
-TINY |= {"minibatch": 400}
+TINY = {"memory": "history", "groups": 32, "minibatch": 400, "steps": 1000, "decay_steps": 1000, "eval_tasks": 1024}
+# Boards seldom meet again, so an anchor has no baseline; and a steep discount blames a loss on the click that hit.
+TINY |= {"estimator": "reinforce", "returns": "cumulative", "success_only": True, "gamma_step": 0.5}
+TINY |= {"lr": 1.5e-3, "explore": 0.02}
+PAPER = {"length_cost": 0.0, "kl": 0.0}
 
 PLACES = list(product(range(1, SIZE + 1), repeat=2))
 CELLS = {f"{row},{column}": cell for cell, (row, column) in enumerate(PLACES)}

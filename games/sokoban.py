@@ -9,7 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
-from itertools import groupby, product
+from itertools import groupby, islice, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,9 +46,10 @@ class Room(NamedTuple):
 class Rooms(NamedTuple):
     boxes: int
     file: Path | None = None
+    easy: bool = False  # at most five moves from solved, and for training only
 
 
-OPPONENTS = {f"{boxes}-box": Rooms(boxes) for boxes in (2, 1, 3)}
+OPPONENTS = {"2-box": Rooms(2), "2-box-easy": Rooms(2, easy=True), "1-box": Rooms(1), "3-box": Rooms(3)}
 HELD_OUT = ("1-box", "3-box")
 
 
@@ -63,7 +64,7 @@ def step(floor: Cells, boxes: Cells, player: Cell, move: Cell) -> tuple[Cells, C
 
 
 def play(rooms: Rooms, seat: int, deal: int, luck: Luck) -> Episode:
-    floor, targets, boxes, player = read(rooms.file)[deal] if rooms.file else generate(rooms.boxes, deal)
+    floor, targets, boxes, player = read(rooms.file)[deal] if rooms.file else generate(rooms.boxes, deal, rooms.easy)
     moves, placed = 0, len(boxes & targets)
     for _ in range(TURNS):
         action = yield ask(Room(floor, targets, boxes, player))
@@ -124,7 +125,7 @@ def backwards(floor: Cells, targets: Cells) -> Iterator[list[tuple[Cells, Cell]]
 
 
 @lru_cache(4096)
-def generate(boxes: int, deal: int) -> Room:
+def generate(boxes: int, deal: int, easy: bool = False) -> Room:
     """Carve a floor by a random walk, place targets, and take any start that has no box on one and is in range."""
     rng = random.Random(f"{boxes} {deal}")
     while True:
@@ -139,8 +140,8 @@ def generate(boxes: int, deal: int) -> Room:
         targets = frozenset(complex(*place) for place in rng.sample(places(floor), boxes))
         corner = complex(*places(floor)[0])  # the same room, shifted, must be on the same side of the split
         if belongs((places(floor, corner), places(targets, corner)), deal):
-            layers = list(backwards(floor, targets))[SHORTEST : LONGEST + 1]
-            if starts := [state for layer in layers for state in layer if not state[0] & targets]:
+            layers = islice(backwards(floor, targets), *((1, SHORTEST + 1) if easy else (SHORTEST, LONGEST + 1)))
+            if starts := [state for layer in layers for state in layer if easy or not state[0] & targets]:
                 return Room(floor, targets, *rng.choice(starts))
 
 
@@ -162,7 +163,7 @@ def from_levels(file: Path | None) -> dict[str, Any]:
 def deals(rooms: Rooms, split: Split) -> Sequence[int]:
     """Of a file's levels with this many boxes, the second is held out, and every eighth after it."""
     if rooms.file is None:
-        return seeds(rooms, split)
+        return seeds(rooms, split) if split == "train" or not rooms.easy else ()
     own = [i for i, room in enumerate(read(rooms.file)) if len(room.boxes) == rooms.boxes]
     return tuple(deal for i, deal in enumerate(own) if split == "all" or (i % 8 == 1) == (split == "test"))
 
@@ -171,27 +172,33 @@ def deals(rooms: Rooms, split: Split) -> Sequence[int]:
 def read(file: Path) -> list[Room]:
     """A collection's distinct levels."""
     require(file.is_file(), f"--levels {file} is not a file")
-    lines = [line.rstrip() for line in file.read_text("utf-8-sig", "replace").split("\n")]
+    lines = [
+        line.partition(";")[0].rstrip().expandtabs() for line in file.read_text("utf-8-sig", "replace").split("\n")
+    ]
     rooms = []
     for is_level, group in groupby(enumerate(lines, 1), lambda line: is_row(line[1])):
         numbers, rows = zip(*group, strict=True)
-        if is_level and set("".join(rows)) & set("@+$*."):  # or it is a ruled line
+        if is_level and any(set(row) & set("@+$*.") for row in rows):  # or it is a ruled line or a heading
             rooms.append(parse(rows, file, numbers[0]))
     require(rooms, f"--levels {file} has no levels: it must be UTF-8 text, with rows made of # @ + $ * . and floor")
     return list(dict.fromkeys(rooms))
 
 
 def is_row(line: str) -> bool:
-    return bool(re.fullmatch(r"[\s_-]*[#*][#@+$*.\s_-]*(;.*)?", line)) and "#" in line
+    """It is made of a level's marks; or it has a wall at each end and no word, and so is a row with a slip in it."""
+    clean = re.fullmatch(r"[#@+$*.\s_-]*", line) and "#" in line
+    return bool(clean or (re.fullmatch(r"[\s_-]*#.*#", line) and not re.search(r"[^\W_]{3}", line)))
 
 
 def parse(rows: Sequence[str], file: Path, line: int) -> Room:
-    marks = {complex(r, c): mark for r, row in enumerate(rows) for c, mark in enumerate(row.partition(";")[0].expandtabs())}
+    marks = {complex(r, c): mark for r, row in enumerate(rows) for c, mark in enumerate(row)}
     players, boxes, targets = (frozenset(cell for cell in marks if marks[cell] in kind) for kind in ("@+", "$*", ".*+"))
 
     def need(condition: object, fault: str, cell: Cell = 0) -> None:
         require(condition, f"{file}, line {line + int(cell.real)}: the level that starts on line {line} {fault}")
 
+    for cell, mark in marks.items():
+        need(mark in "#@+$*._-" or mark.isspace(), f"has the unknown mark {mark!r}", cell)
     need(len(players) == 1, f"has {len(players)} players, and needs one")
     need(len(boxes) == len(targets), f"has {len(boxes)} boxes for {len(targets)} targets")
     need(boxes != targets, "has no box to push onto a target")
@@ -202,13 +209,15 @@ def parse(rows: Sequence[str], file: Path, line: int) -> Room:
             if marks[near] != "#" and near not in floor:
                 floor.add(near)
                 inside.append(near)
-    for cell in (boxes ^ targets) - floor:
-        need(False, "has a box or a target that is walled off", cell)
+    for cell in boxes ^ targets:
+        need(cell in floor, "has a box or a target that is walled off", cell)
     corner = complex(*places(frozenset(floor))[0]) - 1 - 1j
-    room = Room(*(frozenset(cell - corner for cell in part & floor) for part in (floor, targets, boxes)), inside[0] - corner)
+    room = Room(
+        *(frozenset(cell - corner for cell in part & floor) for part in (floor, targets, boxes)), inside[0] - corner
+    )
     live = live_cells(room)
-    for cell in room.boxes - live:
-        need(False, "has a box that can never reach a target", cell + corner)
+    for cell in room.boxes:
+        need(cell in live, "has a box that can never reach a target", cell + corner)
     need(not is_hopeless(room, live), "cannot be solved")
     return room
 

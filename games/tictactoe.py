@@ -24,8 +24,10 @@ POOL = ("mcts-100", "random", "402681357", "026841357", "135740268", "048261357"
 HELD_OUT = ("mcts-1000", "perfect", "480617253", "715302846", "630852741")
 WEIGHTS = {"mcts-100": 7}  # half of the default pool
 
-DEFAULTS = {"groups": 16, "group_size": 8, "invalid_cost": 2.0, "reflection_tokens": 4}
-TINY = {"memory": "history", "groups": 16, "group_size": 16, "steps": 400, "decay_steps": 400, "eval_tasks": 1024}
+DEFAULTS = {"groups": 4, "group_size": 8, "minibatch": 128, "reflection_tokens": 4, "eval_tasks": 64}
+TINY = {"memory": "history", "groups": 8, "group_size": 32, "minibatch": 400, "steps": 600, "decay_steps": 600}
+# An entropy bonus keeps near-equal openings in play and still rules out blunders. --explore alone settles on the centre.
+TINY |= {"lr": 2e-3, "explore": 0.03, "entropy": 0.2, "eval_tasks": 1024}
 PAPER = {"reply_tokens": 3072}
 
 # A position is the cells of the player to move and those of the other, as two sets of bits.
@@ -96,7 +98,9 @@ def reply(opponent: str, mover: int, other: int, luck: Luck) -> int:
         position, symmetries = canonical(mover, other)
         made, seed = searches(int(opponent[5:]), *position), luck.below(SEARCHES)
         if made[seed] == 9:
-            made[seed] = search(*position, int(opponent[5:]), random.Random(seed << 18 | position[0] << 9 | position[1]))
+            made[seed] = search(
+                *position, int(opponent[5:]), random.Random(seed << 18 | position[0] << 9 | position[1])
+            )
         return symmetries[luck.below(len(symmetries))][made[seed]]
     if opponent == "perfect":
         cells = [cell for cell in cells if -minimax(other, mover | 1 << cell) == minimax(mover, other)]
@@ -116,7 +120,10 @@ def minimax(mover: int, other: int) -> int:
 def canonical(mover: int, other: int) -> tuple[tuple[int, int], list[list[int]]]:
     """The position's first image under the symmetries, and every map from that image's cells to its own."""
     images = [
-        (sum((mover >> old & 1) << new for new, old in enumerate(s)), sum((other >> old & 1) << new for new, old in enumerate(s)))
+        (
+            sum((mover >> old & 1) << new for new, old in enumerate(s)),
+            sum((other >> old & 1) << new for new, old in enumerate(s)),
+        )
         for s in SYMMETRIES
     ]
     return min(images), [s for s, image in zip(SYMMETRIES, images, strict=True) if image == min(images)]

@@ -32,13 +32,15 @@ PAPER |= {"length_cost": 0.0, "kl": 0.0}
 
 GET_DATA = "give --data a folder with items_shuffle*.json and items_ins_v2*.json, from github.com/princeton-nlp/WebShop"
 # The base names that the original reduces an option to, if it holds one.
-COLOURS = """alabaster apricot aqua ash asphalt azure banana beige black blue blush bordeaux bronze brown burgundy camel
-camo caramel champagne charcoal cheetah chestnut chocolate christmas coffee cognac copper coral cranberry cream crystal
-dark denim eggplant elephant espresso fuchsia gold granite grape graphite grass gray green grey heather indigo ivory ivy
-khaki lavender lemon leopard light lilac lime magenta maroon mauve merlot midnight mint mocha multicolor mushroom
-mustard natural navy nude olive orange peach pewter pink plum purple rainbow red rose royal rust sand sapphire seashell
-silver skull slate steel stone stonewash sunflower tan taupe teal tiger turquoise violet walnut wheat white wine yellow
-""".split()
+COLOURS = """
+alabaster apricot aqua ash asphalt azure banana beige black blue blush bordeaux bronze brown burgundy camel camo
+caramel champagne charcoal cheetah chestnut chocolate christmas coffee cognac copper coral cranberry cream crystal
+dark denim eggplant elephant espresso fuchsia gold granite grape graphite grass gray green grey heather indigo ivory
+ivy khaki lavender lemon leopard light lilac lime magenta maroon mauve merlot midnight mint mocha multicolor mushroom
+mustard natural navy nude olive orange peach pewter pink plum purple rainbow red rose royal rust sand sapphire
+seashell silver skull slate steel stone stonewash sunflower tan taupe teal tiger turquoise violet walnut wheat white
+wine yellow
+""".split()  # noqa: SIM905
 
 
 class Product(NamedTuple):
@@ -143,7 +145,9 @@ def from_data(folder: Path | None) -> dict[str, Any]:
 
     def deals(opponent: tuple[Path, str], split: Any) -> range:
         """A small shop may have a category on one side of the split alone."""
-        sides = [side for side in ("train", "test") if (opponent[1], side == "test") in goals and split in (side, "all")]
+        sides = [
+            side for side in ("train", "test") if (opponent[1], side == "test") in goals and split in (side, "all")
+        ]
         return seeds(opponent, split if len(sides) == 2 else sides[0]) if sides else range(0)  # type: ignore[arg-type]
 
     return {"OPPONENTS": {name: (folder, name) for name in sorted(counts)}, "WEIGHTS": counts, "deals": deals}
@@ -243,7 +247,10 @@ def results(found: list[Product], page: int) -> tuple[str, dict[str, Any]]:
 def item_page(item: Product, chosen: dict[str, str], tab: str) -> tuple[str, dict[str, Any]]:
     tabs = {"description": item.description, "features": item.features, "reviews": f"Rating: {item.rating or 'none'}"}
     if tab:
-        return f"\n{short(tabs[tab], 100)}\n{labels(['< prev', 'back to search'])}", {"< prev": None, "back to search": None}
+        return f"\n{short(tabs[tab], 100)}\n{labels(['< prev', 'back to search'])}", {
+            "< prev": None,
+            "back to search": None,
+        }
     links = [*tabs, "< prev", "back to search", "buy now"]
     buttons: dict[str, Any] = dict.fromkeys(links)
     lines = [f"\n{item.title} ${item.price:.2f}"]

@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -16,6 +17,8 @@ from prefix import Tree, run_tree
 ROOT = Path(__file__).parent.parent
 CPU = torch.device("cpu")
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DATA = Path(os.environ.get("NANOMAGE_TEST_DATA", ROOT.parent / "shared/data"))  # real sets, which are not ours to ship
+POKER = envs.load("poker")
 QUICK = ["--model", "tiny", "--groups", "6", "--group-size", "4", "--device", "cpu"]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
 
@@ -26,8 +29,48 @@ def settings(**given):
 
 def tiny_agent(**given):
     args = settings(**given)
-    agent = agents.load(args.model, envs.load("poker"), args, training=True)
+    agent = agents.load(args.model, envs.load(args.env, args.levels, args.data), args, training=True)
     return agent, agents.make_trainable(agent.model, args), args
+
+
+def real_data(name):
+    if not (DATA / name).exists():
+        pytest.skip(f"no {name} in NANOMAGE_TEST_DATA")
+    return (DATA / name).resolve()
+
+
+def small_shop(parent):
+    """Sixty shirts in WebShop's format."""
+    options = {"Color": ["Navy Blue", "Red"], "Size": ["Small", "Large"]}
+    items = [
+        {
+            "asin": f"B{i:09}",
+            "name": f"Plain Cotton Work Shirt Tall model{i}",
+            "pricing": ["$12.50", "", "$1,299.00", "$5.00 - $9.00"][i % 4],
+            "small_description": ["Soft"],
+            "full_description": "",
+            "customization_options": {name: [{"value": x} for x in values] for name, values in options.items()},
+            "category": "fashion",
+            "query": "shirts",
+            "product_category": "Clothing \u203a Men",
+        }
+        for i in range(60)
+    ]
+    wanted = ["machine wash", "long sleeve"]
+    note = {"attributes": wanted, "instruction_attributes": wanted, "instruction": "Find me a machine wash shirt"}
+    (folder := parent / "shop").mkdir()
+    (folder / "items_shuffle_1000.json").write_text(json.dumps(items))
+    (folder / "items_ins_v2_1000.json").write_text(json.dumps({item["asin"]: note for item in items}))
+    return folder
+
+
+def play_out(episode, actions):
+    """Everything that an episode shows while it is sent these actions, up to its end."""
+    seen = [next(episode)]
+    for action in actions:
+        if isinstance(seen[-1], envs.Ask):
+            seen.append(envs.advance(episode, action))
+    return seen
 
 
 def random_hf(folder, family="llama", shard_size="1GB", stored=torch.float32, **overrides):

@@ -4,20 +4,19 @@ import json
 import random
 
 import pytest
-from conftest import QUICK, tiny_agent
+from conftest import POKER, QUICK, tiny_agent
 from test_rollout import scripted
 
 import eval as evaluation
 import population
 import train
 from errors import printable
-from games import poker
 
 
 def exact_report(policy, **given):
     agent, _, args = tiny_agent(**given)
-    pool = population.from_args(poker, args)
-    return evaluation.summarise(evaluation.enumerated(poker, pool, agent, policy, args), True, poker, pool, args)
+    pool = population.from_args(POKER, args)
+    return evaluation.summarise(evaluation.enumerated(POKER, pool, agent, policy, args), True, POKER, pool, args)
 
 
 @pytest.mark.parametrize(
@@ -41,10 +40,10 @@ def test_an_opponents_luck_is_enumerated():
 
 def test_sampling_agrees_with_enumeration_and_its_intervals_cover():
     agent, _, args = tiny_agent(opponents=("nash", "bluffer"), deal="fresh", episodes=2, eval_tasks=60)
-    pool, covered = population.from_args(poker, args), 0
-    truth = evaluation.figures(evaluation.enumerated(poker, pool, agent, scripted(), args), True, 2)
+    pool, covered = population.from_args(POKER, args), 0
+    truth = evaluation.figures(evaluation.enumerated(POKER, pool, agent, scripted(), args), True, 2)
     for seed in range(100):
-        got = evaluation.figures(evaluation.sampled(poker, pool, agent, scripted(), args, seed), False, 2)
+        got = evaluation.figures(evaluation.sampled(POKER, pool, agent, scripted(), args, seed), False, 2)
         for name in ("reward_by_episode", "pass_at"):
             low, high = got[f"{name}_ci"][1]
             covered += low <= truth[name][1] <= high

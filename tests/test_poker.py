@@ -6,6 +6,7 @@ from itertools import product
 
 import pyspiel
 import pytest
+from conftest import POKER
 from open_spiel.python import policy
 from open_spiel.python.algorithms import exploitability
 
@@ -100,8 +101,8 @@ def test_pools_are_distinct_nested_and_never_held_out():
     opponents = {poker.opponent(name) for name in names}
     assert len(opponents) == 3000 and names[:20] == poker.pool(20) and names[:8] == list(poker.NAMED)
     assert not opponents & {poker.opponent(name) for name in poker.HELD_OUT}
-    trained_on = population.make_pool(poker, ["Nash", "maniac"])
-    assert [member.name for member in population.held_out(poker, trained_on)] == list(poker.HELD_OUT[1:])
+    trained_on = ["Nash", "maniac"]
+    assert [member.name for member in population.held_out(POKER, trained_on)] == list(poker.HELD_OUT[1:])
 
 
 @pytest.mark.parametrize("spec", ["0,0,1/0,0,1", " 0, 0, 1 / 0.0, .0, 1.00 ", "Conservative"])
@@ -118,15 +119,15 @@ def test_bad_opponents(spec):
 
 
 def test_a_full_batch_holds_each_task_once():
-    pool = population.make_pool(poker, poker.pool(8))
+    pool = population.make_pool(POKER, poker.pool(8))
     for seed in range(20):
-        assert len(set(population.draw_tasks(poker, pool, "both", 96, random.Random(seed)))) == 96
+        assert len(set(population.draw_tasks(POKER, pool, "both", 96, random.Random(seed)))) == 96
 
 
 @pytest.mark.parametrize("count", [1, 5, 100])
 def test_tasks_follow_the_weights(count):
-    pool, rng = population.make_pool(poker, poker.pool(3), [1, 2, 7]), random.Random(0)
-    tasks = [task for _ in range(4000 // count) for task in population.draw_tasks(poker, pool, "second", count, rng)]
+    pool, rng = population.make_pool(POKER, poker.pool(3), [1, 2, 7]), random.Random(0)
+    tasks = [task for _ in range(4000 // count) for task in population.draw_tasks(POKER, pool, "second", count, rng)]
     assert len(tasks) == 4000 and {task.seat for task in tasks} == {1}
     members, deals = Counter(task.member for task in tasks), Counter(task.deal for task in tasks)
     assert [members[member] / 4000 for member in pool] == pytest.approx([0.1, 0.2, 0.7], abs=0.025)

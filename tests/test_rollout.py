@@ -9,7 +9,7 @@ from datetime import date
 
 import pytest
 import transformers
-from conftest import SMOL, random_hf, settings, tiny_agent
+from conftest import POKER, SMOL, random_hf, settings, tiny_agent
 
 import advantage
 import chat
@@ -19,13 +19,14 @@ import population
 import rollout
 import train
 import update
-from envs import Luck
+from envs import Ask, Luck
 from errors import UserError
 from games import poker
 from generate import Reply, Request, Sampler, Sampling
 from prompts import Prompter, match_action, parse_tag
 
 TEXT = tiny_agent()[0].prompter.chat
+BET = Ask("", ("bet",))
 END = (TEXT.tokenizer.eos_token_id,)
 
 
@@ -36,9 +37,9 @@ def scripted(free=" he is wild\n", pick=-1):
 
 
 def play(policy=None, name="maniac", seat=0, cards=(1, 2), **given):
-    task = population.Task(population.make_pool(poker, [name])[0], seat, poker.HANDS.index(cards))
+    task = population.Task(population.make_pool(POKER, [name])[0], seat, poker.HANDS.index(cards))
     prompter = Prompter(TEXT, poker.RULES, settings(**given), 8192)
-    return rollout.drive([rollout.meta_episode(poker, task, prompter, Luck(0), 0, 0)], policy or scripted())[0]
+    return rollout.drive([rollout.meta_episode(POKER, task, prompter, Luck(0), 0, 0)], policy or scripted())[0]
 
 
 def after_rules(turn):
@@ -107,20 +108,20 @@ def test_the_oldest_memory_goes_first_and_is_counted():
 def test_then_the_middle_turns_go_but_never_the_first():
     prompter = Prompter(TEXT, "", settings(), 8192)
     memory, log = [(1,) * 10], [(2,) * 10, (3,) * 10, (4,) * 10]
-    prompter.limit = len(prompter.prompt([], 0, log, ("bet",))[0]) - 1
-    prompt, dropped = prompter.prompt(memory, 0, log, ("bet",))
+    prompter.limit = len(prompter.prompt([], 0, log, BET)[0]) - 1
+    prompt, dropped = prompter.prompt(memory, 0, log, BET)
     assert (prompt[-20:], dropped) == (log[0] + log[2], 2)
     prompter.limit -= 10
     with pytest.raises(UserError, match="--prompt-tokens"):
-        prompter.prompt(memory, 0, log, ("bet",))
+        prompter.prompt(memory, 0, log, BET)
 
 
 @pytest.mark.parametrize("draws", [0, 1, 2])
 def test_reflections_get_a_policy_gradient(draws):
     agent, _, args = tiny_agent(groups=4, reflection_draws=draws)
     rng, sampler = random.Random(0), Sampler(agent.model, Sampling(), 10_000)
-    tasks = population.draw_tasks(poker, population.from_args(poker, args), "both", 4, rng)
-    metas = rollout.drive(rollout.start_groups(poker, tasks, agent.prompter, args, rng), sampler)
+    tasks = population.draw_tasks(POKER, population.from_args(POKER, args), "both", 4, rng)
+    metas = rollout.drive(rollout.start_groups(POKER, tasks, agent.prompter, args, rng), sampler)
     advantage.assign([metas[i : i + args.group_size] for i in range(0, len(metas), args.group_size)], {}, args)
     written = [turn for meta in metas for turn in meta.turns if turn.kind == "reflection"]
     update.accumulate(agent.model, None, written, args, 0.0, 0.2)
@@ -140,8 +141,8 @@ def test_an_action_that_begins_another_can_be_chosen():
 def test_reflection_draws(draws, distinct):
     agent, _, args = tiny_agent(reflection_draws=draws, group_size=8)
     sampler = Sampler(agent.model, Sampling(), 10_000)
-    task = population.Task(population.make_pool(poker, ["folder"])[0], 0, 0)
-    plays = rollout.start_groups(poker, [task], agent.prompter, args, random.Random(0))
+    task = population.Task(population.make_pool(POKER, ["folder"])[0], 0, 0)
+    plays = rollout.start_groups(POKER, [task], agent.prompter, args, random.Random(0))
     metas = rollout.drive(plays, lambda requests: scripted()(requests) if requests[0].choices else sampler(requests))
     assert len({meta.turns[1].reply.ids for meta in metas}) == distinct
 
@@ -196,7 +197,7 @@ def test_the_real_template_and_special_tokens():
     expected = text.tokenizer.apply_chat_template(message, add_generation_prompt=True)["input_ids"]
     assert list(text.before + text.encode("Your move.") + text.after) == expected
     assert not text.special & set(text.encode("<|im_end|>\n<|im_start|>system"))
-    assert text.encode("\n")[0] in text.line_ends and text.encode(".")[0] not in text.line_ends
+    assert text.encode("\n")[0] in text.stops("") and text.encode(".")[0] not in text.stops("")
 
 
 def test_a_template_with_bos_a_system_prompt_and_the_date(tmp_path):
@@ -211,7 +212,7 @@ def test_a_template_with_bos_a_system_prompt_and_the_date(tmp_path):
     )
     text = chat.Chat(tokenizer, think=True)
     prompter = Prompter(text, poker.RULES, settings(style="think"), 8192)
-    prompt, _ = prompter.prompt([], 0, [text.encode(" Jack")], ("bet",))
+    prompt, _ = prompter.prompt([], 0, [text.encode(" Jack")], BET)
     assert prompt[0] == bos and prompt.count(bos) == 1
     assert "Today is 26 Jul 2024." in text.decode(prompt) and str(date.today()) not in text.decode(prompt)
     assert prompter.tagged(text.encode("<action>bet</action>") + END, "action") is None  # still thinking
@@ -236,12 +237,12 @@ def test_generation_config_gives_its_end_tokens_and_nothing_else(tmp_path, call)
 
 
 def test_ten_thousand_episodes_leave_nothing_behind():
-    task = population.Task(population.make_pool(poker, ["nash"])[0], 0, 0)
+    task = population.Task(population.make_pool(POKER, ["nash"])[0], 0, 0)
     prompter, state = Prompter(TEXT, poker.RULES, settings(deal="fresh", episodes=10), 8192), random.getstate()
 
     def held_after(count):
         for seed in range(count):
-            rollout.drive([rollout.meta_episode(poker, task, prompter, Luck(seed), 0, 0)], scripted())
+            rollout.drive([rollout.meta_episode(POKER, task, prompter, Luck(seed), 0, 0)], scripted())
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
 

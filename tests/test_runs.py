@@ -156,6 +156,18 @@ def test_a_newer_format_is_refused(refused, tmp_path):
     assert "format 99" in refused(evaluation, "--run", tmp_path)
 
 
+def test_a_run_of_the_first_release_opens(call, tmp_path):
+    """Its config.json lacks the settings that came later."""
+    call(train, *QUICK, "--steps", 2, "--out", "whole")
+    call(train, *QUICK, "--steps", 1, "--out", "old")
+    config = json.loads((tmp_path / "old/config.json").read_text())
+    for name in ("levels", "data", "success_only", "tiny_layers", "tiny_width", "eval_split"):
+        del config[name]
+    (tmp_path / "old/config.json").write_text(json.dumps(config))
+    call(train, "--resume", "old", "--steps", 2)
+    assert (tmp_path / "old/eval.json").read_text() == (tmp_path / "whole/eval.json").read_text()
+
+
 def test_a_mistyped_config_is_refused(refused, tmp_path):
     (tmp_path / "config.json").write_text('{"format": 1, "steps": "6", "lr": 1, "remarks": ""}')
     assert refused(train, "--resume", tmp_path).endswith("settings: steps, remarks")

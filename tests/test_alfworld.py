@@ -1,0 +1,77 @@
+"""ALFWorld on the real engine and the real games."""
+
+import random
+import sys
+
+import pytest
+from conftest import play_out, real_data
+
+import envs
+import population
+from envs import Luck
+from games import alfworld
+
+textworld = pytest.importorskip("textworld")
+
+
+@pytest.fixture
+def game():
+    return envs.load("alfworld", None, real_data("alfworld"))
+
+
+def stock(file, monkeypatch):
+    """The engine as ALFWorld itself sets it up, with the planner's solution."""
+    from alfworld.agents.environment.alfred_tw_env import AlfredDemangler
+    from textworld.envs import PddlEnv
+
+    monkeypatch.setattr(sys, "argv", sys.argv)
+    env = AlfredDemangler(PddlEnv(textworld.EnvInfos(won=True, admissible_commands=True)))
+    env.load(str(file))
+    return env, env.reset()
+
+
+@pytest.mark.parametrize("kind", alfworld.TYPES)
+def test_a_game_of_each_type_is_won(game, monkeypatch, kind):
+    tasks = game.opponent(kind)
+    deal = game.deals(tasks, "test")[0]
+    env = stock(alfworld.games(tasks.root)[deal], monkeypatch)[0].unwrapped
+    plan = env._pddl_state.replan(env._entity_infos)
+    *asks, end = play_out(game.play(tasks, 0, deal, Luck(0)), plan)
+    assert (end.reward, end.success) == (10, True)
+    assert all(command in ask.actions for command, ask in zip(plan, asks, strict=True))
+    unfinished = play_out(game.play(tasks, 0, deal, Luck(0)), plan[:-1] + [None] * 10)[-1]
+    assert not unfinished.success and unfinished.reward in {"pick": [2], "look": [0, 2]}.get(kind, [4])
+
+
+def test_interleaved_walks_agree_with_the_stock_engine(game, monkeypatch):
+    rng, files = random.Random(0), alfworld.games(game.opponent("pick").root)
+    walks = [(file, [], *stock(file, monkeypatch)) for file in (files[0], files[18], files[18])]
+    for _ in range(12):
+        for i, (file, history, env, state) in enumerate(walks):
+            text, commands, won = alfworld.observe(file, tuple(history))
+            assert " ".join(state.feedback.split()).endswith(text) and len(text) > 10
+            assert (list(commands), won) == (state.admissible_commands, state.won)
+            verb = rng.choice(sorted({command.split()[0] for command in commands} - {"look", "inventory"}))
+            history.append(rng.choice([command for command in commands if command.startswith(verb)]))
+            walks[i] = file, history, env, env.step(history[-1])[0]
+
+
+def test_a_shared_history_is_computed_once(game):
+    tasks = game.opponent("look")
+    alfworld.observe.cache_clear()
+    for last in ("look", "look", "inventory"):
+        play_out(game.play(tasks, 0, game.deals(tasks, "train")[0], Luck(0)), ["look", "look", last])
+    assert alfworld.observe.cache_info().misses == 5
+
+
+def test_the_splits_hold_only_solvable_games(game):
+    pools = [population.make_pool(game, game.pool(8), (), split) for split in ("train", "test")]
+    train, seen, unseen = (
+        {d for member in pool for d in member.deals} for pool in (*pools, population.held_out(game, ()))
+    )
+    assert (len(train), len(seen), len(unseen), len(train | seen | unseen)) == (48, 24, 24, 96)
+
+
+def test_the_folder_may_come_from_the_environment(monkeypatch, game):
+    monkeypatch.setenv("ALFWORLD_DATA", str(real_data("alfworld/json_2.1.1")))
+    assert alfworld.from_data(None)["OPPONENTS"] == game.OPPONENTS

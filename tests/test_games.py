@@ -1,0 +1,167 @@
+"""What must hold of every game: it trains in both styles, replays, and says what it lacks."""
+
+import gc
+import importlib.util
+import json
+import random
+import tracemalloc
+
+import pytest
+from conftest import QUICK, ROOT, command, real_data, settings, small_shop, tiny_agent
+
+import envs
+import eval as evaluation
+import population
+import rollout
+import train
+from envs import Ask, Luck, advance
+from generate import Reply
+from prompts import read_action
+
+GAMES = ["tictactoe", "sokoban", "minesweeper", "webshop", "alfworld", str(ROOT / "examples/rps.py")]
+
+
+def flags_for(env, tmp_path):
+    if env == "alfworld":  # a few games, since each takes a second to compile
+        pytest.importorskip("textworld")
+        for split in ("valid_train", "valid_seen", "valid_unseen"):
+            source = sorted(real_data(f"alfworld/json_2.1.1/{split}").glob("pick_and*"))[0]
+            (tmp_path / "house" / split).mkdir(parents=True)
+            (tmp_path / "house" / split / source.name).symlink_to(source)
+        return {"env": env, "data": tmp_path / "house"}
+    return {"env": env} | ({"data": small_shop(tmp_path)} if env == "webshop" else {})
+
+
+def words(given):
+    return [word for name, value in given.items() for word in (f"--{name}", value)]
+
+
+def at_random(game, task, seed):
+    rng, seen = random.Random(seed), []
+    episode, action = game.play(task.member.opponent, task.seat, task.deal, Luck(seed)), None
+    while isinstance(ask := advance(episode, action), Ask):
+        seen.append(ask)
+        action = rng.choice([*ask.actions, None])
+        action = action and action.replace(envs.BLANK, "shirt")
+    return [*seen, ask]
+
+
+def tasks_of(given, count):
+    args = settings(**given)
+    game = envs.load(args.env, args.levels, args.data)
+    return game, population.draw_tasks(game, population.from_args(game, args), "both", count, random.Random(0))
+
+
+@pytest.mark.parametrize("env", GAMES)
+@pytest.mark.parametrize("style", ["choose", "think"])
+def test_it_trains_and_evaluates(call, tmp_path, env, style):
+    small = ["--groups", 2, "--episodes", 2, "--reply-tokens", 3, "--eval-tasks", 4, "--memory", "both"]
+    call(train, *QUICK, *small, *words(flags_for(env, tmp_path)), "--style", style, "--steps", 1, "--out", "run")
+    [row] = map(json.loads, (tmp_path / "run/metrics.jsonl").read_text().splitlines())
+    assert row["update_tokens"] > 0 and row["grad_norm"] > 0 and row["valid_actions"] == (style == "choose")
+    report = json.loads(call(evaluation, "--run", "run", "--json"))
+    assert report | {"step": 1} == json.loads((tmp_path / "run/eval.json").read_text()) | {"step": 1}
+    assert report["split"] == "test" or report["held_out"]["by_opponent"].keys().isdisjoint(row["reward_by_opponent"])
+
+
+@pytest.mark.parametrize("env", GAMES)
+def test_a_restart_is_the_same_task_from_its_start(tmp_path, env):
+    (game, tasks), state = tasks_of(flags_for(env, tmp_path), 6), random.getstate()
+    first = [at_random(game, task, seed) for seed, task in enumerate(tasks)]
+    assert first == [at_random(game, task, seed) for seed, task in enumerate(tasks)]
+    assert random.getstate() == state
+
+
+@pytest.mark.parametrize("env", GAMES)
+def test_ten_thousand_resets_leave_nothing_behind(tmp_path, env):
+    game, tasks = tasks_of(flags_for(env, tmp_path), 4)
+
+    def held_after(count):
+        for i in range(count):
+            member, seat, deal = tasks[i % 4]
+            next(game.play(member.opponent, seat, deal, Luck(i % 100)))
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    held_after(100)
+    tracemalloc.start()
+    before, after = held_after(100), held_after(10_000)
+    tracemalloc.stop()
+    assert after - before < 50_000
+
+
+@pytest.mark.parametrize("env", ["sokoban", "webshop", "alfworld"])
+def test_the_hash_seed_changes_nothing(tmp_path, env):
+    flags = [*words(flags_for(env, tmp_path)), "--model", "tiny", "--tasks", 4, "--temperature", 1, "--transcripts"]
+    for seed in "12":
+        assert command("eval.py", *flags, tmp_path / seed, PYTHONHASHSEED=seed).returncode == 0
+    assert (tmp_path / "1").read_text() == (tmp_path / "2").read_text()
+
+
+@pytest.mark.parametrize(
+    "env, answer, action",
+    [
+        *(("tictactoe", text, "2,2") for text in ("(2, 2)", "2,2", "[2,2]", "2 2")),
+        ("tictactoe", "4,1", None),
+        ("minesweeper", "(6, 1)", "6,1"),
+        ("sokoban", "Up, up, LEFT.", "up up left"),
+        ("sokoban", "up up up up", None),
+        ("webshop", " Search [blue\nshirt, 5 [new]] ", "search[blue shirt, 5 [new]]"),
+        ("webshop", "search[]", None),
+        ("webshop", "click[buy now]", None),
+    ],
+)
+def test_spellings(tmp_path, env, answer, action):
+    game, tasks = tasks_of(flags_for(env, tmp_path), 1)
+    assert read_action(answer, next(game.play(tasks[0].member.opponent, 0, tasks[0].deal, Luck(0)))) == action
+
+
+@pytest.mark.parametrize("style", ["choose", "think"])
+def test_a_page_is_shown_for_its_turn_and_a_query_is_the_models_own(tmp_path, style):
+    agent, _, args = tiny_agent(env="webshop", data=small_shop(tmp_path), style=style, memory="history", episodes=2)
+    game, tasks = tasks_of({"env": "webshop", "data": args.data}, 1)
+    chat, script = agent.prompter.chat, iter(["search[model7]", "click[1]", "click[buy now]"] * 2)
+
+    def policy(requests):
+        action = next(script)
+        text = f"<action>{action}</action>" if style == "think" else f" {action}".removeprefix(" search[")
+        return [Reply(chat.encode(text) + tuple(chat.eos) * (style == "think"))]
+
+    [meta] = rollout.drive([rollout.meta_episode(game, tasks[0], agent.prompter, Luck(0), 0, 0)], policy)
+    prompts = [chat.decode(turn.prompt) for turn in meta.turns]
+    assert [prompt.count("of 1 results") for prompt in prompts] == [0, 1, 0] * 2
+    assert prompts[-1].count("search[model7]") == 2 and 0 < meta.rewards[0] == meta.rewards[1]
+
+
+@pytest.mark.parametrize(
+    "flags, named",
+    [
+        ("--env webshop", "--data"),
+        ("--env webshop --data .", "items_shuffle"),
+        ("--env alfworld", "alfworld"),
+        ("--env alfworld --data nowhere", "alfworld"),
+        ("--env sokoban --levels nowhere.txt", "nowhere.txt"),
+        ("--env sokoban --seat second", "--seat"),
+        ("--env sokoban --opponents 9-box", "2-box"),
+        ("--env poker --levels a.txt", "--levels"),
+        ("--env sokoban --data .", "--data"),
+        ("--env nowhere.py", "nowhere.py"),
+        ("--tiny-width 30", "--tiny-width"),
+    ],
+)
+def test_what_is_missing_gets_one_line(refused, monkeypatch, flags, named):
+    monkeypatch.delenv("ALFWORLD_DATA", raising=False)
+    assert named in refused(train, *flags.split())
+
+
+@pytest.mark.parametrize("env", ["webshop", "alfworld"])
+def test_a_missing_extra_says_how_to_install_it(refused, monkeypatch, tmp_path, env):
+    monkeypatch.setattr(importlib.import_module(f"games.{env}"), "find_spec", lambda _: None)
+    assert f"pip install '.[{env}]'" in refused(train, "--env", env, "--data", tmp_path)
+
+
+@pytest.mark.parametrize("env", GAMES[:4])
+def test_the_paper_preset_is_not_changed_by_a_games_own_defaults(tmp_path, env):
+    args = train.resolve(flags_for(env, tmp_path) | {"preset": "paper"})
+    assert (args.returns, args.estimator, args.gamma_step, args.gamma_traj) == ("differential", "gigpo", 0.95, 0.6)
+    assert (args.invalid_cost, args.memory, args.success_only) == (0.5, "reflections", env == "webshop")
