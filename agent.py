@@ -32,7 +32,7 @@ def load(source: str, game: envs.Game, args: Args, training: bool = False) -> Ag
     device, dtype = hardware.pick(args.device, args.dtype, small=args.model == "tiny")
     if source == "tiny":
         text = chat.tiny([*envs.sample_texts(game), *prompts.WORDS], args.style == "think")
-        net = model.tiny(text.vocab, min(text.eos), args.tiny_layers, args.tiny_width, args.seed, device, dtype)
+        net = model.tiny(text.vocab, min(text.eos), args.seed, device, dtype)
         prompter = prompts.Prompter(text, game.RULES, args, net.config.max_position_embeddings)
     else:
         folder, config = model.read_config(source)

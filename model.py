@@ -251,12 +251,10 @@ def load(source: str, config: Config, vocab: int, device: torch.device, dtype: t
         raise UserError(f"the safetensors weights of --model {source} are missing or damaged: {error}") from error
 
 
-def tiny(
-    vocab: int, eos: int, layers: int, width: int, seed: int, device: torch.device, dtype: torch.dtype
-) -> Transformer:
-    """A small model from scratch."""
+def tiny(vocab: int, eos: int, seed: int, device: torch.device, dtype: torch.dtype) -> Transformer:
+    """A two-layer model from scratch."""
     config: Config = LlamaConfig.from_dict(
-        {"hidden_size": width, "intermediate_size": 2 * width, "num_hidden_layers": layers, "num_attention_heads": 4}
+        {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
         | {"vocab_size": vocab, "max_position_embeddings": 8192, "bos_token_id": None, "eos_token_id": eos}
         | {"architectures": ["LlamaForCausalLM"]}
     )

@@ -28,6 +28,7 @@ PAPER = {
     "returns": "differential",
     "success_only": False,
     "gamma_step": 0.95,
+    "gamma_traj": 0.6,
     "estimator": "gigpo",
     "anchor": "across",
     "rescale": False,

@@ -145,10 +145,6 @@ class Args:
     """The ratio's cap where the advantage is negative."""
     lora: int = 0
     """Train adapters of this rank; 0 trains every weight."""
-    tiny_layers: int = 2
-    """The depth of --model tiny."""
-    tiny_width: int = 64
-    """Its width, a multiple of 8."""
 
     eval_tasks: int = 256
     """Meta-episodes per evaluation, where it cannot be exact."""
@@ -207,7 +203,7 @@ def resolve(given: dict[str, Any], run: Path | None = None) -> Args:
 
 def checked(args: Args) -> Args:
     cli.check_range(args, "pop_size episodes memory_size groups group_size decay_steps token_budget cache_tokens", 1)
-    cli.check_range(args, "reflection_tokens reply_tokens prompt_tokens eval_tasks dual_clip tiny_layers tiny_width", 1)
+    cli.check_range(args, "reflection_tokens reply_tokens prompt_tokens eval_tasks dual_clip", 1)
     cli.check_range(args, "steps reflection_draws top_k invalid_cost length_cost lr weight_decay warmup_steps", 0)
     cli.check_range(args, "explore entropy kl reflection_weight minibatch lora eval_temperature eval_top_k", 0)
     cli.check_range(args, "seed save_minutes", 0, 2**63)
@@ -217,7 +213,6 @@ def checked(args: Args) -> Args:
     cli.check_range(args, "betas", 0, 0.99999)
     if args.group_size == 1 and args.estimator != "reinforce":
         raise UserError(f"--group-size 1 leaves --estimator {args.estimator} no baseline: raise it, or use reinforce")
-    require(args.tiny_width % 8 == 0, f"--tiny-width must be a multiple of 8, not {args.tiny_width}")
     game = envs.load(args.env, args.levels, args.data)
     population.seats(game, args.seat)
     require(population.from_args(game, args, "all"), f"--env {args.env} has no tasks for this pool")

@@ -23,7 +23,7 @@ import cli  # noqa: E402
 from errors import one_line, require  # noqa: E402
 from train import Args  # noqa: E402
 
-Row = Literal["step-short", "step-long", "generate", "generate-unshared", "step-short-own-draws", "scaling"]
+Row = Literal["step-short", "step-long", "generate", "generate-unshared", "step-short-own-draws", "scaling", "games"]
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,10 @@ class Options:
     """Time the peers too."""
     vllm_python: Path | None = None
     """The Python of an environment that has vLLM, to add it to the generation rows."""
+    webshop: Path | None = None
+    """WebShop's folder, to add it to the games row."""
+    alfworld: Path | None = None
+    """ALFWorld's folder, likewise."""
     json: bool = False
     """Print a list of rows in place of the table."""
 
@@ -79,6 +83,9 @@ def with_random_weights(source: str, folder: str) -> str:
 
 def compare(row: str, options: Options) -> list[dict[str, Any]]:
     job = {"row": row, "model": options.model, "repeats": options.repeats, "seconds_each": options.seconds_each}
+    if row == "games":
+        folders = {name: str(path.resolve()) for name in ("webshop", "alfworld") if (path := getattr(options, name))}
+        return side("game_costs", job | {"folders": folders})["rows"]
     ours = side("ours", job)
     if row == "scaling":
         return ours["rows"]

@@ -6,6 +6,7 @@ hardly see a reward. `--success-only` trains without that.
 
 import json
 import os
+import re
 import sys
 from functools import cache, lru_cache
 from importlib.util import find_spec
@@ -29,8 +30,10 @@ TYPES = {
 }
 IDLE = ("examine", "help", "inventory", "look")  # verbs that change nothing
 
-DEFAULTS = {"groups": 4, "group_size": 4, "minibatch": 96, "steps": 24, "decay_steps": 24, "stop_at_success": True}
-DEFAULTS |= {"eval_tasks": 140, "reflection_tokens": 4, "token_budget": 2048}
+DEFAULTS = {"groups": 4, "group_size": 4, "minibatch": 120, "steps": 24, "decay_steps": 28, "stop_at_success": True}
+DEFAULTS |= {"eval_tasks": 48, "eval_temperature": 0.7, "reflection_tokens": 4, "token_budget": 4096, "explore": 0.05}
+DEFAULTS |= {"returns": "cumulative", "gamma_traj": 0.2, "anchor": "across"}
+TINY = {"steps": 28}
 PAPER = {"groups": 8, "reply_tokens": 1024, "success_only": True, "reward_scale": 10.0, "length_cost": 0.0, "kl": 0.0}
 
 GET_DATA = "run alfworld-download, then give its folder as --data or ALFWORLD_DATA"
@@ -87,14 +90,23 @@ def play(tasks: Tasks, seat: int, deal: int, luck: Luck) -> Episode:
     text, commands, won = observe(file, history)
     for _ in range(TURNS):
         useful = tuple(command for command in commands if command.split()[0] not in IDLE)
-        action = yield Ask(f" {text}\n>", useful, (text, useful), idle=commands)
+        action = yield Ask(f" {brief(text)}\n>", useful, (text, useful), idle=commands)
         if action is None:
             text = "Nothing happens."
             continue
         text, commands, won = observe(file, history := (*history, action))
         if won:
-            return End(f" {text}", 10, True)
-    return End(f" {text}", 2 * parts_done(tasks.kind, file, history), False)
+            return End(f" {brief(text)}", 10, True)
+    return End(f" {brief(text)}", 2 * parts_done(tasks.kind, file, history), False)
+
+
+def brief(text: str) -> str:
+    """The same facts in fewer tokens: `a shelf 3, a shelf 2, a shelf 1` is `shelf 1-3`, and arriving is implied."""
+    text = re.sub(r"^You arrive at [^.]*\. (?=.)|^You are in the middle of a room\. ", "", text)
+    text = re.sub(r"\b(?:and )?an? (?=\w+ \d)", "", text)
+    if text.startswith("Looking quickly"):  # the room's furniture, which is numbered without gaps
+        return re.sub(r"\b(\w+) (\d+)(?:, \1 \d+)*, \1 1\b", r"\1 1-\2", text)
+    return text
 
 
 def parts_done(kind: str, file: Path, history: tuple[str, ...]) -> int:

@@ -26,8 +26,15 @@ TURNS, SHORTEST, LONGEST = 7, 5, 21
 
 DEFAULTS = {"groups": 2, "group_size": 4, "minibatch": 64, "stop_at_success": True, "reflection_tokens": 4}
 DEFAULTS |= {"eval_tasks": 32, "eval_temperature": 0.7}
-TINY = {"memory": "history", "groups": 16, "group_size": 8, "steps": 1000, "decay_steps": 1000, "eval_tasks": 1024}
-TINY |= {"minibatch": 400}
+TINY = {"memory": "history", "groups": 32, "minibatch": 400, "steps": 1600, "decay_steps": 1600, "eval_tasks": 1024}
+TINY |= {
+    "returns": "cumulative",
+    "gamma_traj": 0.2,
+    "gamma_step": 0.7,
+    "anchor": "across",
+    "lr": 1.5e-3,
+    "explore": 0.03,
+}
 PAPER = {"steps": 300, "length_cost": 1.0, "kl": 0.0}
 
 Cell = complex  # row + column * 1j, so that a move is an addition

@@ -25,9 +25,11 @@ HELD_OUT = ("mcts-1000", "perfect", "480617253", "715302846", "630852741")
 WEIGHTS = {"mcts-100": 7}  # half of the default pool
 
 DEFAULTS = {"groups": 4, "group_size": 8, "minibatch": 128, "reflection_tokens": 4, "eval_tasks": 64}
-TINY = {"memory": "history", "groups": 8, "group_size": 32, "minibatch": 400, "steps": 600, "decay_steps": 600}
-# An entropy bonus keeps near-equal openings in play and still rules out blunders. --explore alone settles on the centre.
-TINY |= {"lr": 2e-3, "explore": 0.03, "entropy": 0.2, "eval_tasks": 1024}
+TINY = {"memory": "history", "groups": 8, "group_size": 32, "minibatch": 400, "steps": 500, "decay_steps": 500}
+# The entropy bonus keeps near-equal openings in play until the corner is found. That takes exact play in every game,
+# which is learned several times sooner when each is paid its own reward.
+TINY |= {"entropy": 0.25, "explore": 0.08, "returns": "cumulative", "gamma_traj": 0.2, "anchor": "across"}
+TINY |= {"lr": 2e-3, "eval_tasks": 1024}
 PAPER = {"reply_tokens": 3072}
 
 # A position is the cells of the player to move and those of the other, as two sets of bits.

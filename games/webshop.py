@@ -22,11 +22,12 @@ RULES = (
     "and click buy now, all within twelve turns. Learn from each try."
 )
 UNIT = "score"
-TURNS, KEPT, PER_PAGE, TITLE_WORDS = 12, 50, 10, 10
+TURNS, KEPT, PER_PAGE, TITLE_WORDS = 12, 50, 10, 8
 
-DEFAULTS = {"groups": 4, "group_size": 4, "minibatch": 48, "steps": 12, "decay_steps": 12, "stop_at_success": True}
-DEFAULTS |= {"eval_tasks": 64, "reflection_tokens": 4, "token_budget": 2048}
-TINY = {"groups": 16}
+DEFAULTS = {"groups": 3, "group_size": 4, "minibatch": 48, "steps": 12, "decay_steps": 12, "stop_at_success": True}
+DEFAULTS |= {"eval_tasks": 48, "reflection_tokens": 4, "token_budget": 4096, "explore": 0.05}
+DEFAULTS |= {"returns": "cumulative", "gamma_traj": 0.2, "gamma_step": 0.8, "anchor": "across"}
+TINY = {"groups": 8, "steps": 28}
 PAPER = {"groups": 8, "prompt_tokens": 8192, "reply_tokens": 1024, "success_only": True, "reward_scale": 10.0}
 PAPER |= {"length_cost": 0.0, "kl": 0.0}
 
@@ -199,24 +200,29 @@ def same_type(wanted: Product, bought: Product) -> float:
 
 
 def play(opponent: tuple[Path, str], seat: int, deal: int, luck: Luck) -> Episode:
-    """The log holds the instruction and the actions. A page is a view, and is gone after its turn."""
+    """A page enters the log once. On coming back to it, the log has only its first line."""
     store = shop(opponent[0])
     goal = draw_goal(store.goals[opponent[1], deal % 2], random.Random(deal))
     found: list[Product] | None = None
     item: Product | None = None
     chosen: dict[str, str] = {}
-    page, tab, news = 0, "", f" {instruction(goal)}."
+    page, tab, news, shown = 0, "", f" {instruction(goal)}.", {""}
     for _ in range(TURNS):
-        view, buttons = (" ", {}) if found is None else item_page(item, chosen, tab) if item else results(found, page)
+        text, buttons = ("", {}) if found is None else item_page(item, tab) if item else results(found, page)
         actions = tuple(f"click[{name}]" for name in buttons) or (f"search[{BLANK}]",)
-        action = yield Ask(f"{news}\nAction:", actions, view, view.rstrip())
+        if text not in shown:
+            news += f"\n{text}"
+        elif text:
+            news += f"\n{short(text.splitlines()[0], 4)} (as above)"
+        action = yield Ask(f"{news}\nAction:", actions, (text, *chosen.items()), picture=text * (text in shown))
+        shown.add(text)
         news, typed = "", (action or "").partition("[")[2][:-1]
         if action is None:
             continue
         if found is None:
             found, page = store.search(typed), 0
         elif isinstance(target := buttons[typed], Product):
-            item, chosen, news = target, {}, f" {short(target.title)}"
+            item, chosen = target, {}
         elif target:
             chosen[target[0]] = target[1]
         elif typed == "buy now" and item:
@@ -240,24 +246,22 @@ def results(found: list[Product], page: int) -> tuple[str, dict[str, Any]]:
     shown = {str(i + 1): each for i, each in enumerate(found[page * PER_PAGE : (page + 1) * PER_PAGE])}
     links = ["< prev"] * (page > 0) + ["next >"] * ((page + 1) * PER_PAGE < len(found)) + ["back to search"]
     lines = "".join(f"\n[{rank}] {short(each.title)} ${each.price:.2f}" for rank, each in shown.items())
-    heading = f"\nPage {page + 1} of {len(found)} results:" if found else "\nNo results."
+    heading = f"Page {page + 1} of {-(-len(found) // PER_PAGE)}:" if found else "No results."
     return f"{heading}{lines}\n{labels(links)}", shown | dict.fromkeys(links)
 
 
-def item_page(item: Product, chosen: dict[str, str], tab: str) -> tuple[str, dict[str, Any]]:
-    tabs = {"description": item.description, "features": item.features, "reviews": f"Rating: {item.rating or 'none'}"}
+def item_page(item: Product, tab: str) -> tuple[str, dict[str, Any]]:
+    tabs = {"description": item.description, "features": item.features, "reviews": f"Rating {item.rating or 'none'}"}
+    back = ["< prev", "back to search"]
     if tab:
-        return f"\n{short(tabs[tab], 100)}\n{labels(['< prev', 'back to search'])}", {
-            "< prev": None,
-            "back to search": None,
-        }
-    links = [*tabs, "< prev", "back to search", "buy now"]
+        return f"{tab.title()}: {short(tabs[tab], 100)}\n{labels(back)}", dict.fromkeys(back)
+    links = [*tabs, *back, "buy now"]
     buttons: dict[str, Any] = dict.fromkeys(links)
-    lines = [f"\n{item.title} ${item.price:.2f}"]
+    lines = [f"{item.title} ${item.price:.2f}"]
     for name, values in item.options.items():
         # Two options may offer the same value, and each must still be a button.
         own = {value if value not in buttons else f"{name}: {value}": (name, value) for value in values}
-        lines.append(f"{name}: {labels(list(own))}" + (f" (chosen: {chosen[name]})" if name in chosen else ""))
+        lines.append(f"{name}: {labels(list(own))}")
         buttons |= own
     return "\n".join([*lines, labels(links)]), buttons
 

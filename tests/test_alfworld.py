@@ -56,6 +56,13 @@ def test_interleaved_walks_agree_with_the_stock_engine(game, monkeypatch):
             walks[i] = file, history, env, env.step(history[-1])[0]
 
 
+def test_brief():
+    room = "You are in the middle of a room. Looking quickly around you, you see a bed 1, a shelf 2, and a shelf 1."
+    assert alfworld.brief(room) == "Looking quickly around you, you see bed 1, shelf 1-2."
+    seen = "You arrive at loc 9. On the bed 1, you see a pen 3, and a pen 1."
+    assert alfworld.brief(seen) == "On the bed 1, you see pen 3, pen 1."
+
+
 def test_a_shared_history_is_computed_once(game):
     tasks = game.opponent("look")
     alfworld.observe.cache_clear()

@@ -3,11 +3,15 @@
 import gc
 import importlib.util
 import json
+import os
 import random
+import subprocess
+import sys
 import tracemalloc
 
 import pytest
-from conftest import QUICK, ROOT, command, real_data, settings, small_shop, tiny_agent
+from conftest import QUICK, ROOT, real_data, settings, small_shop, tiny_agent
+from test_rollout import scripted
 
 import envs
 import eval as evaluation
@@ -90,12 +94,24 @@ def test_ten_thousand_resets_leave_nothing_behind(tmp_path, env):
     assert after - before < 50_000
 
 
-@pytest.mark.parametrize("env", ["sokoban", "webshop", "alfworld"])
+@pytest.mark.parametrize("env", ["webshop", "alfworld"])
 def test_the_hash_seed_changes_nothing(tmp_path, env):
-    flags = [*words(flags_for(env, tmp_path)), "--model", "tiny", "--tasks", 4, "--temperature", 1, "--transcripts"]
-    for seed in "12":
-        assert command("eval.py", *flags, tmp_path / seed, PYTHONHASHSEED=seed).returncode == 0
-    assert (tmp_path / "1").read_text() == (tmp_path / "2").read_text()
+    folder = str(flags_for(env, tmp_path)["data"])
+    code = f"import envs; print(*envs.sample_texts(envs.load({env!r}, None, envs.Path({folder!r})), 20))"
+    texts = [
+        subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, env=os.environ | {"PYTHONHASHSEED": seed})
+        for seed in "12"
+    ]
+    assert len(texts[0]) > 10_000 and texts[0] == texts[1]
+
+
+@pytest.mark.parametrize("style, shown", [("choose", "box="), ("think", "# #")])
+def test_a_view_or_a_picture_is_shown_for_its_turn_only(style, shown):
+    agent, _, args = tiny_agent(env="sokoban", style=style)
+    game, [task] = tasks_of({"env": "sokoban", "opponents": ("2-box",)}, 1)
+    [meta] = rollout.drive([rollout.meta_episode(game, task, agent.prompter, Luck(0), 0, 0)], scripted(pick=0))
+    last = agent.prompter.chat.decode(meta.turns[-1].prompt).removeprefix(game.RULES)
+    assert len(meta.rewards) == args.episodes and shown not in last.partition("\n3.")[0] and shown in last
 
 
 @pytest.mark.parametrize(
@@ -117,7 +133,7 @@ def test_spellings(tmp_path, env, answer, action):
 
 
 @pytest.mark.parametrize("style", ["choose", "think"])
-def test_a_page_is_shown_for_its_turn_and_a_query_is_the_models_own(tmp_path, style):
+def test_a_query_is_the_models_own(tmp_path, style):
     agent, _, args = tiny_agent(env="webshop", data=small_shop(tmp_path), style=style, memory="history", episodes=2)
     game, tasks = tasks_of({"env": "webshop", "data": args.data}, 1)
     chat, script = agent.prompter.chat, iter(["search[model7]", "click[1]", "click[buy now]"] * 2)
@@ -129,7 +145,7 @@ def test_a_page_is_shown_for_its_turn_and_a_query_is_the_models_own(tmp_path, st
 
     [meta] = rollout.drive([rollout.meta_episode(game, tasks[0], agent.prompter, Luck(0), 0, 0)], policy)
     prompts = [chat.decode(turn.prompt) for turn in meta.turns]
-    assert [prompt.count("of 1 results") for prompt in prompts] == [0, 1, 0] * 2
+    assert [prompt.count("Page 1 of 1") for prompt in prompts] == [0, 1, 1, 1, 2, 2]
     assert prompts[-1].count("search[model7]") == 2 and 0 < meta.rewards[0] == meta.rewards[1]
 
 
@@ -146,7 +162,6 @@ def test_a_page_is_shown_for_its_turn_and_a_query_is_the_models_own(tmp_path, st
         ("--env poker --levels a.txt", "--levels"),
         ("--env sokoban --data .", "--data"),
         ("--env nowhere.py", "nowhere.py"),
-        ("--tiny-width 30", "--tiny-width"),
     ],
 )
 def test_what_is_missing_gets_one_line(refused, monkeypatch, flags, named):

@@ -161,7 +161,7 @@ def test_a_run_of_the_first_release_opens(call, tmp_path):
     call(train, *QUICK, "--steps", 2, "--out", "whole")
     call(train, *QUICK, "--steps", 1, "--out", "old")
     config = json.loads((tmp_path / "old/config.json").read_text())
-    for name in ("levels", "data", "success_only", "tiny_layers", "tiny_width", "eval_split"):
+    for name in ("levels", "data", "success_only", "eval_split"):
         del config[name]
     (tmp_path / "old/config.json").write_text(json.dumps(config))
     call(train, "--resume", "old", "--steps", 2)

@@ -40,7 +40,7 @@ def test_real_goals_can_be_found_and_bought_through_the_pages():
     for name, deal in product(game.pool(8), range(60)):
         goal = webshop.draw_goal(store.goals[name, deal % 2], random.Random(deal))
         rank = store.search(goal.product.title).index(goal.product)
-        buttons = {target: label for label, target in webshop.item_page(goal.product, {}, "")[1].items()}
+        buttons = {target: label for label, target in webshop.item_page(goal.product, "")[1].items()}
         clicks = [rank + 1, *(buttons[option] for option in goal.options.items()), "buy now"]
         actions = [f"search[{goal.product.title}]", *(f"click[{click}]" for click in clicks)]
         assert play_out(game.play(game.opponent(name), 0, deal, Luck(0)), actions)[-1] == (".", 1, True)
@@ -82,10 +82,12 @@ def test_prices_and_search(shop):
 def test_the_pages(tmp_path):
     clicks = ["next >"] * 4 + ["< prev", "2", "features", "< prev", "small", "< prev", "back to search"]
     _, first, *pages, end = play_out(episode(small_shop(tmp_path)), ["search[shirt]", *(f"click[{x}]" for x in clicks)])
-    assert "Page 1 of 50" in first.view and "click[< prev]" not in first.actions
-    assert "Page 5" in pages[3].view and "click[next >]" not in pages[3].actions
-    assert "Soft" in pages[6].view and pages[7].view == pages[5].view and "chosen: small" in pages[8].view
-    assert pages[9].view == pages[4].view and (end.reward, end.success) == (0, False)
+    assert "Page 1 of 5" in first.text and "click[< prev]" not in first.actions
+    assert "Page 5 of 5" in pages[3].text and "click[next >]" not in pages[3].actions
+    assert "Soft" in pages[6].text and "(as above)" in pages[7].text and pages[7].picture in pages[5].text
+    assert (
+        pages[9].picture in pages[2].text and "Page 4" in pages[9].picture and (end.reward, end.success) == (0, False)
+    )
 
 
 def test_the_goal_is_the_same_after_a_purchase(tmp_path):
