@@ -199,7 +199,10 @@ def estimate(
         return mean, [mean, mean]
     if share:
         centre, half = mean + Z**2 / (2 * n), Z * math.sqrt(mean * (1 - mean) / n + (Z / (2 * n)) ** 2)
-        return mean, [min(mean, (centre - half) / (1 + Z**2 / n)), max(mean, (centre + half) / (1 + Z**2 / n))]
+        return mean, [
+            (centre - half) / (1 + Z**2 / n) if mean else 0.0,
+            (centre + half) / (1 + Z**2 / n) if mean < 1 else 1.0,
+        ]
     if n == 1:
         return mean, None
     half = student(n) * math.sqrt(sum((value - mean) ** 2 for value, _ in values) / (n - 1) / n)

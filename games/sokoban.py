@@ -35,7 +35,7 @@ TINY |= {
     "lr": 1.5e-3,
     "explore": 0.03,
 }
-PAPER = {"steps": 300, "length_cost": 1.0, "kl": 0.0}
+PAPER = {"opponents": ("2-box",), "steps": 300, "length_cost": 1.0, "kl": 0.0}
 
 Cell = complex  # row + column * 1j, so that a move is an addition
 Cells = frozenset[Cell]
