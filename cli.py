@@ -7,7 +7,8 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import tyro
 
@@ -49,3 +50,17 @@ def check_range(values: object, names: str, low: float, high: float = math.inf, 
         for x in value if isinstance(value, tuple) else [] if value is None else [value]:
             fits = (low < x if above else low <= x) and x <= high and x < math.inf
             require(fits, f"{flag(name)} must be {wanted}, not {x}")
+
+
+def mistyped(kind: type, values: dict[str, Any]) -> list[str]:
+    """The names in `values`, which come from a file, that are no field of `kind` or do not fit theirs."""
+    hints, defaults = get_type_hints(kind), dataclasses.asdict(kind())
+
+    def fits(value: Any, default: Any, hint: Any) -> bool:
+        if get_origin(hint) is Literal:
+            return value in get_args(hint)
+        return isinstance(
+            value, {float: (int, float), type(None): (str, Path, type(None))}.get(type(default), type(default))
+        )
+
+    return [name for name, x in values.items() if name not in hints or not fits(x, defaults[name], hints[name])]

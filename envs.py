@@ -7,12 +7,14 @@ import pkgutil
 import random
 import zlib
 from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, fields
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from errors import UserError, require
+import own_game
+from errors import require
 
 BLANK = "..."  # in a turn's only action, as in `search[...]`, it stands for words of the model's own
 Split = Literal["train", "test", "all"]
@@ -33,6 +35,7 @@ class End(NamedTuple):
     text: str
     reward: float  # of the whole episode
     success: bool
+    outcome: str = ""  # its word in the log; by default Won, Lost, Drew or Scored, by success and the reward's sign
 
 
 Episode = Generator[Ask, str | None, End]  # is sent each action, or None for an invalid one
@@ -94,12 +97,15 @@ def belongs(level: object, deal: int, one_in: int = 8) -> bool:
     return (zlib.crc32(repr(level).encode()) % one_in == 0) == (deal % 2 == 1)
 
 
+def same_game(a: str, b: str) -> bool:
+    """One file in place of another is taken to be the same game, moved or edited."""
+    return a == b or (a.endswith(".py") and b.endswith(".py"))
+
+
 @cache
 def definitions(env: str) -> dict[str, Any]:
     """What a game's file defines."""
     if env.endswith(".py"):
-        import own_game
-
         return own_game.run(Path(env))
     known = [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent / "games")])]
     require(env in known, f"--env {env} is not a game: choose from {', '.join(known)}, or give a .py file")
@@ -111,16 +117,13 @@ def load(env: str, levels: Path | None = None, data: Path | None = None) -> Game
     """A game that reads files defines `from_levels` or `from_data`, which return the names that depend on them."""
     names = definitions(env)
     for flag, path in (("levels", levels), ("data", data)):
+        require(not path or f"from_{flag}" in names, f"--env {env} does not read --{flag}: leave it out")
         if f"from_{flag}" in names:
-            names = names | names[f"from_{flag}"](path)
-        elif path:
-            raise UserError(f"--env {env} does not read --{flag}: leave it out")
+            with own_game.blaming(Path(env)) if env.endswith(".py") else nullcontext():
+                names = names | (names[f"from_{flag}"](path) or {})
     game = Game(**{each.name: names[each.name] for each in fields(Game) if each.name in names})
-    vars(game).update({name: names[name] for name in ("pool", "opponent", "deals", "yardsticks") if name in names})
-    if env.endswith(".py"):
-        import own_game
-
-        own_game.check(game, Path(env))
+    methods = ("pool", "opponent", "deals", "yardsticks")
+    vars(game).update({name: names[name] for name in methods if callable(names.get(name))})
     return game
 
 

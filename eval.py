@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import random
 import sys
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -143,7 +144,9 @@ def enumerated(game: envs.Game, pool: list[Member], agent: Agent, policy: Policy
     todo = [(task, Branch(())) for task in population.every_task(game, pool, args.seat)]
     while todo:
         try:
-            metas = drive([meta_episode(game, task, agent.prompter, luck, 0, 0) for task, luck in todo], policy)
+            metas = drive(
+                [meta_episode(game, task, agent.prompter, luck, 0, 0) for task, luck in todo], policy, args.cache_tokens
+            )
         except TooManyBranches:
             return None
         if len(done) + sum(luck.breadth for _, luck in todo) > most:
@@ -160,20 +163,34 @@ def sampled(game: envs.Game, pool: list[Member], agent: Agent, policy: Policy, a
 
     rng = random.Random(f"eval {seed}")
     tasks = population.draw_tasks(game, pool, args.seat, args.eval_tasks, rng)
-    if args.eval_temperature == 0 and holds_out_deals(game):  # the same play again would only narrow the intervals
-        few = sum(len(member.deals) for member in pool) <= args.eval_tasks and not args.weights
-        tasks = (
-            population.every_task(game, pool, args.seat)
-            if few
-            else list({(t.member.name, *t[1:]): t for t in tasks}.values())
-        )
-    plays = [
-        meta_episode(
-            game, task, agent.prompter, envs.Luck(rng.getrandbits(62)), rng.getrandbits(62), rng.getrandbits(62)
-        )
-        for task in tasks
-    ]
-    return [(meta, 1.0) for meta in distributed.gather(drive(distributed.share(plays), policy))]
+
+    def play(tasks: list[Task]) -> list[MetaEpisode]:
+        plays = [
+            meta_episode(
+                game, task, agent.prompter, envs.Luck(rng.getrandbits(62)), rng.getrandbits(62), rng.getrandbits(62)
+            )
+            for task in tasks
+        ]
+        return distributed.gather(drive(distributed.share(plays), policy, args.cache_tokens))
+
+    if args.eval_temperature == 0 and holds_out_deals(game) and not uses_luck(game, tasks, args):
+        # The same play again would only narrow the intervals, so each task is played once.
+        if sum(len(member.deals) for member in pool) <= args.eval_tasks:
+            tasks = population.every_task(game, pool, args.seat)
+        tasks = list({(task.member.name, task.seat, task.deal): task for task in tasks}.values())
+        counts = Counter(task.member.name for task in tasks)
+        return [(meta, meta.task.member.weight / counts[meta.task.member.name]) for meta in play(tasks)]
+    return [(meta, 1.0) for meta in play(tasks)]
+
+
+def uses_luck(game: envs.Game, tasks: list[Task], args: Args) -> bool:
+    """Whether a task can go two ways, as far as random play of a few shows."""
+    luck, chooser = envs.Luck(0), random.Random(0)
+    for member, seat, deal in tasks[:8]:
+        episode, action = game.play(member.opponent, seat, deal, luck), None
+        while isinstance(seen := envs.advance(episode, action), envs.Ask):
+            action = chooser.choice(seen.actions)
+    return args.deal == "fresh" or luck.random.getstate() != envs.Luck(0).random.getstate()
 
 
 def holds_out_deals(game: envs.Game) -> bool:
@@ -191,10 +208,11 @@ def estimate(
     values: list[tuple[float, float]], exact: bool, share: bool = False
 ) -> tuple[float | None, list[float] | None]:
     """The mean of (value, weight) pairs and its 95% interval: Wilson's for a `share`, else Student's."""
-    n = len(values)
-    if n == 0:
+    if not values:
         return None, None
-    mean = math.fsum(value * weight for value, weight in values) / math.fsum(weight for _, weight in values)
+    total = math.fsum(weight for _, weight in values)
+    mean = math.fsum(value * weight for value, weight in values) / total
+    n = round(total**2 / math.fsum(weight**2 for _, weight in values))  # Kish's: uneven weights count as fewer samples
     if exact:
         return mean, [mean, mean]
     if share:
@@ -205,7 +223,7 @@ def estimate(
         ]
     if n == 1:
         return mean, None
-    half = student(n) * math.sqrt(sum((value - mean) ** 2 for value, _ in values) / (n - 1) / n)
+    half = student(n) * math.sqrt(sum(weight * (value - mean) ** 2 for value, weight in values) / total / (n - 1))
     return mean, [mean - half, mean + half]
 
 
@@ -213,7 +231,7 @@ def figures(results: Weighted, exact: bool, episodes: int) -> dict[str, Any]:
     def by_episode(value: Callable[[MetaEpisode, int], float]) -> list[list[tuple[float, float]]]:
         return [[(value(meta, n), w) for meta, w in results if n < len(meta.rewards)] for n in range(episodes)]
 
-    series = {
+    series: dict[str, list[list[tuple[float, float]]]] = {
         "reward_by_episode": by_episode(lambda meta, n: meta.rewards[n]),
         "pass_at": [[(any(meta.successes[: n + 1]), w) for meta, w in results] for n in range(episodes)],
         "success_by_episode": by_episode(lambda meta, n: meta.successes[n]),
@@ -242,7 +260,10 @@ def summarise(results: Weighted, exact: bool, game: envs.Game, pool: list[Member
     yardsticks = game.yardsticks(opponents, weights, seats, args.episodes, args.deal == "fresh")
     report: dict[str, Any] = {"exact": exact} | with_seats(results) | {"yardsticks": yardsticks, "headroom": None}
     # Those who stop at a success are missing from the last episode, so its mean compares with nothing.
-    if "optimal" in yardsticks and yardsticks["optimal"] > yardsticks["memoryless"] + 1e-9 and not args.stop_at_success:
+    if (
+        yardsticks.get("optimal", -math.inf) > yardsticks.get("memoryless", math.inf) + 1e-9
+        and not args.stop_at_success
+    ):
         gained = report["reward_by_episode"][-1] - yardsticks["memoryless"]
         report["headroom"] = gained / (yardsticks["optimal"] - yardsticks["memoryless"])
     actions = [(turn.valid, weight) for meta, weight in results for turn in meta.turns if turn.kind == "action"]
@@ -274,7 +295,8 @@ def evaluate(
         results = every or sampled(game, pool, agent, policy, args, seed)
         return summarise(results, every is not None, game, pool, args), results
 
-    split = args.eval_split if population.from_args(game, args, args.eval_split) else "all"  # as for one level
+    splits: list[envs.Split] = [args.eval_split, "all", "train"]  # nothing may be held out, as with a single level
+    split = next(split for split in splits if population.from_args(game, args, split))
     report, results = measure(population.from_args(game, args, split))
     report["split"] = split if holds_out_deals(game) else None
     if trained_on is not None and (unseen := population.held_out(game, trained_on)):
@@ -317,7 +339,7 @@ def table(report: dict[str, Any]) -> str:
         shares = [
             f"{word} by episode "
             + ", ".join(cell(*pair, ".0%") for pair in zip(part[key], part[f"{key}_ci"], strict=True))
-            for word, key in (("won", "success_by_episode"), ("lost", "lost_by_episode"))
+            for word, key in (("won", "success_by_episode"), ("below 0", "lost_by_episode"))
         ]
         blocks.append("\n".join([*lines, "; ".join(shares), "; ".join(notes)]))
     return "\n\n".join(blocks)
@@ -340,10 +362,12 @@ def main() -> None:
         }
         trained = runs.read_config(own.run) if own.run else {}
         if own.levels and str(own.levels.resolve()) != trained.get("levels"):
-            settings = {"eval_split": "all", "opponents": ()} | settings
+            settings = {"eval_split": "all"} | settings
         args = resolve(settings | {"device": own.device}, own.run)
         game = envs.load(args.env, args.levels, args.data)
-        trained_on = trained.get("opponents", ()) if trained.get("env") == args.env else ()
+        trained_on = trained.get("opponents", ()) if envs.same_game(trained.get("env", ""), args.env) else ()
+        if own.split:
+            require(population.from_args(game, args, own.split), f"--split {own.split} has no deals for this pool")
         if own.run:
             require((own.run / "model").is_dir(), f"{own.run} has no saved model yet: train it with --resume {own.run}")
         if own.transcripts:

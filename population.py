@@ -40,7 +40,7 @@ def make_pool(game: Game, names: Sequence[str], weights: Sequence[float] = (), s
         opponent = game.opponent(name)
         member = Member(name, opponent, weight, game.deals(opponent, split))
         twin = distinct.setdefault(repr(opponent), member)
-        require(twin is member, f"--opponents {twin.name} and {name} are the same: name it once and use --weights")
+        require(twin is member, f"the opponents {twin.name} and {name} are the same: name it once and use --weights")
     pool = [member for member in distinct.values() if member.deals]
     total = sum(member.weight for member in pool)
     return [member._replace(weight=member.weight / total) for member in pool]

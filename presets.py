@@ -55,6 +55,11 @@ PAPER = {
 }
 
 
+def whole_pool(env: str) -> dict[str, Any]:
+    """All of a game's opponents, if it lists them; or eight, if its `pool` makes as many as are asked for."""
+    return {"pop_size": 8 if callable(envs.definitions(env).get("pool")) else 1000, "opponents": (), "weights": ()}
+
+
 def defaults(given: dict[str, Any], env: str) -> dict[str, Any]:
     """Later layers win."""
     game = envs.definitions(env)
@@ -65,4 +70,4 @@ def defaults(given: dict[str, Any], env: str) -> dict[str, Any]:
         ("preset", "paper", PAPER | game.get("PAPER", {})),
     ]
     chosen = {name: x for flag, value, layer in layers if given.get(flag) == value for name, x in layer.items()}
-    return game.get("DEFAULTS", {}) | chosen
+    return whole_pool(env) | game.get("DEFAULTS", {}) | chosen

@@ -45,7 +45,7 @@ class Record(NamedTuple):
 
 def result(end: End) -> str:
     outcome = "Won" if end.success else "Lost" if end.reward < 0 else "Drew" if end.reward == 0 else "Scored"
-    return f"{end.text} {outcome} {round(end.reward, 2) + 0.0:+g}."
+    return f"{end.text} {end.outcome or outcome} {round(end.reward, 2) + 0.0:+g}."
 
 
 class Prompter:

@@ -16,7 +16,7 @@ from envs import Ask, Game, Luck, advance
 from errors import require
 from generate import Reply, Request
 from population import Task
-from prefix import Ids
+from prefix import Ids, subtrees
 from prompts import BLANK_TOKENS, Prompter, Record, around_blank, read_action, result
 
 if TYPE_CHECKING:
@@ -128,9 +128,12 @@ def think(turn: Turn, tag: str, prompter: Prompter, seed: int) -> Generator[Requ
     return prompter.tagged(turn.reply.ids, tag)
 
 
-def drive(plays: list[Play], policy: Policy) -> list[MetaEpisode]:
+def drive(plays: list[Play], policy: Policy, cache_tokens: float = math.inf) -> list[MetaEpisode]:
     states = [advance(play, None) for play in plays]
     while live := [i for i, state in enumerate(states) if isinstance(state, Request)]:
+        # If all played at once they could push each other out of the cache at every turn, so the later ones wait.
+        if sum(map(len, prompts := [states[i].prompt for i in live])) > cache_tokens / 2:
+            live = live[subtrees(prompts, int(cache_tokens / 2))[0]]
         # Choices are quick. Serving them first lets those who write free text do it in one batch.
         live = [i for i in live if states[i].choices] or live
         for i, reply in zip(live, policy([states[i] for i in live]), strict=True):

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import random
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import advantage
 import cli
 import envs
+import game_check
 import population
 import presets
 import runs
@@ -180,14 +181,12 @@ def resolve(given: dict[str, Any], run: Path | None = None) -> Args:
         given = given | {"env": (env := str(Path(env).resolve()))}
     base = runs.read_config(run) if run else presets.defaults(given, env)
     base = {name: tuple(x) if isinstance(x, list) else x for name, x in base.items()}
-    kinds: dict[str, Any] = {
-        name: (int, float) if isinstance(x, float) else (str, Path, type(None)) if x is None else type(x)
-        for name, x in asdict(Args()).items()
-    }
-    wrong = [name for name, x in base.items() if not isinstance(x, kinds.get(name, ()))]
+    wrong = cli.mistyped(Args, base)
     require(not wrong, f"{run / 'config.json' if run else env} has unknown or mistyped settings: {', '.join(wrong)}")
-    if run and given.get("env", base.get("env")) != base.get("env"):  # what named the old game's parts is void
-        base |= {"levels": None, "data": None, "seat": "both", "opponents": (), "weights": ()}
+    if run and "env" in given and not envs.same_game(env, base.get("env", Args.env)):
+        base |= {"levels": None, "data": None, "seat": "both"} | presets.whole_pool(env)
+    if given.get("levels") and str(Path(given["levels"]).resolve()) != base.get("levels"):
+        base |= presets.whole_pool(given.get("env") or base.get("env", env))
     if given.keys() & {"opponents", "pop_size"}:  # a new pool replaces the old one whole
         base |= {"opponents": (), "weights": ()}
     values = base | given
@@ -214,8 +213,11 @@ def checked(args: Args) -> Args:
     if args.group_size == 1 and args.estimator != "reinforce":
         raise UserError(f"--group-size 1 leaves --estimator {args.estimator} no baseline: raise it, or use reinforce")
     game = envs.load(args.env, args.levels, args.data)
+    if args.env.endswith(".py"):
+        game_check.check(game, Path(args.env), invalid_moves=args.style == "think")
     population.seats(game, args.seat)
-    require(population.from_args(game, args, "all"), f"--env {args.env} has no tasks for this pool")
+    playable = population.from_args(game, args) or population.from_args(game, args, "all")
+    require(playable, f"--env {args.env} has no tasks for this pool")
     return args
 
 
@@ -235,7 +237,7 @@ def train_step(
 
     sampler = Sampler(agent.model, Sampling(args.temperature, args.top_k, args.top_p), args.cache_tokens)
     plays = rollout.start_groups(game, tasks, agent.prompter, args, rng)
-    metas = distributed.gather(rollout.drive(distributed.share(plays), sampler))
+    metas = distributed.gather(rollout.drive(distributed.share(plays), sampler, args.cache_tokens))
     tokens, seconds = sum(distributed.gather([sampler.cache.computed])), time.perf_counter() - start
     del sampler  # its weights and cache make room for the update
 
@@ -306,7 +308,12 @@ def train(args: Args) -> None:
 def resumed(given: dict[str, Any], run: Path) -> Args:
     """A run goes on as it began. Only its length and how it uses the hardware may change."""
     free = {"resume", "steps", "device", "dtype", "token_budget", "cache_tokens", "recompute", "shard", "save_minutes"}
-    free.add("data")  # it may lie elsewhere on another machine
+    config = runs.read_config(run)  # and where its files lie, once they have moved
+    free |= {
+        name
+        for name in ("env", "levels", "data")
+        if Path(old := config.get(name) or "").is_absolute() and not Path(old).exists()
+    }
     saved, asked = resolve({name: given[name] for name in given.keys() & free}, run), resolve(given, run)
     for name in sorted(given.keys() - free):
         same = given[name].resolve() == run.resolve() if name == "out" else getattr(asked, name) == getattr(saved, name)

@@ -30,7 +30,14 @@ TYPES = {
 }
 IDLE = ("examine", "help", "inventory", "look")  # verbs that change nothing
 
-DEFAULTS = {"groups": 4, "group_size": 4, "minibatch": 120, "steps": 24, "decay_steps": 28, "stop_at_success": True}
+DEFAULTS: dict[str, Any] = {
+    "groups": 4,
+    "group_size": 4,
+    "minibatch": 120,
+    "steps": 24,
+    "decay_steps": 28,
+    "stop_at_success": True,
+}
 DEFAULTS |= {"eval_tasks": 48, "eval_temperature": 0.7, "reflection_tokens": 4, "token_budget": 4096, "explore": 0.05}
 DEFAULTS |= {"returns": "cumulative", "gamma_traj": 0.2, "anchor": "across"}
 TINY = {"steps": 28}
@@ -61,8 +68,10 @@ def contents(file: Path) -> dict[str, Any]:
 @cache
 def deals(tasks: Tasks, split: Split) -> tuple[int, ...]:
     """Training takes `train`, or `valid_train` if that is all there is. Evaluation takes `valid_seen`."""
-    if split == "all" and not tasks.unseen:
+    if split == "all":
         return deals(tasks, "train") + deals(tasks, "test")
+    if split == "train" and tasks.unseen:
+        return ()
     training = "train" if (tasks.root / "train").is_dir() else "valid_train"
     folder = "valid_unseen" if tasks.unseen else training if split == "train" else "valid_seen"
     return tuple(
@@ -97,7 +106,7 @@ def play(tasks: Tasks, seat: int, deal: int, luck: Luck) -> Episode:
         text, commands, won = observe(file, history := (*history, action))
         if won:
             return End(f" {brief(text)}", 10, True)
-    return End(f" {brief(text)}", 2 * parts_done(tasks.kind, file, history), False)
+    return End(f" {brief(text)}", 2 * parts_done(tasks.kind, file, history), False, "Failed, and scored")
 
 
 def brief(text: str) -> str:

@@ -7,7 +7,7 @@ A class of tasks is a number of boxes.
 import random
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, lru_cache
 from itertools import groupby, islice, product
 from pathlib import Path
@@ -24,7 +24,13 @@ RULES = (
 KEY = "# wall, _ floor, @ you, + you on a target, $ box, . target, * box on a target"
 TURNS, SHORTEST, LONGEST = 7, 5, 21
 
-DEFAULTS = {"groups": 2, "group_size": 4, "minibatch": 64, "stop_at_success": True, "reflection_tokens": 4}
+DEFAULTS: dict[str, Any] = {
+    "groups": 2,
+    "group_size": 4,
+    "minibatch": 64,
+    "stop_at_success": True,
+    "reflection_tokens": 4,
+}
 DEFAULTS |= {"eval_tasks": 32, "eval_temperature": 0.7}
 TINY = {"memory": "history", "groups": 32, "minibatch": 400, "steps": 1600, "decay_steps": 1600, "eval_tasks": 1024}
 TINY |= {
@@ -90,7 +96,7 @@ def ask(room: Room) -> Ask:
     kinds = {"floor": floor - targets - boxes - {player}, "target": targets - boxes, "box": boxes - targets}
     kinds["done"] = boxes & targets
     view = "".join(f" {kind}={r},{c}" for kind, cells in kinds.items() for r, c in places(cells, player))
-    walks = [((), boxes, player)]
+    walks: list[tuple[tuple[str, ...], Cells, Cell]] = [((), boxes, player)]
     for words, now, here in walks:
         for word, move in MOVES.items() if len(words) < 3 else ():
             if (after := step(floor, now, here, move))[1] != here:
@@ -179,22 +185,30 @@ def deals(rooms: Rooms, split: Split) -> Sequence[int]:
 def read(file: Path) -> list[Room]:
     """A collection's distinct levels."""
     require(file.is_file(), f"--levels {file} is not a file")
-    lines = [
-        line.partition(";")[0].rstrip().expandtabs() for line in file.read_text("utf-8-sig", "replace").split("\n")
-    ]
+    text = file.read_text("utf-8-sig", "replace").rstrip("\x1a")
+    lines = [(number, line.partition(";")[0].rstrip().expandtabs()) for number, line in enumerate(text.split("\n"), 1)]
+    for number, line in lines:
+        counted = re.fullmatch(r"[\d#@+$*.\s_|-]*", line) and re.search(r"\d#", line) and set(line) & set("@+")
+        require(not counted, f"{file}, line {number}: run-length rows such as 4# are not read; write each mark out")
     rooms = []
-    for is_level, group in groupby(enumerate(lines, 1), lambda line: is_row(line[1])):
-        numbers, rows = zip(*group, strict=True)
-        if is_level and any(set(row) & set("@+$*.") for row in rows):  # or it is a ruled line or a heading
-            rooms.append(parse(rows, file, numbers[0]))
+    for is_level, group in groupby(lines, lambda line: is_row(line[1]) or has_slip(line[1])):
+        rows = dict(group)
+        clean = [number for number, row in rows.items() if is_row(row)]
+        if is_level and clean:
+            level = [rows[number] for number in range(clean[0], clean[-1] + 1)]  # without a title like `# 1 #`
+            if any(set(row) & set("@+$*." if is_row(row) else "@$") for row in level):  # or it is a banner
+                rooms.append(parse(level, file, clean[0]))
     require(rooms, f"--levels {file} has no levels: it must be UTF-8 text, with rows made of # @ + $ * . and floor")
     return list(dict.fromkeys(rooms))
 
 
 def is_row(line: str) -> bool:
-    """It is made of a level's marks; or it has a wall at each end and no word, and so is a row with a slip in it."""
-    clean = re.fullmatch(r"[#@+$*.\s_-]*", line) and "#" in line
-    return bool(clean or (re.fullmatch(r"[\s_-]*#.*#", line) and not re.search(r"[^\W_]{3}", line)))
+    return bool(re.fullmatch(r"[#@+$*.\s_-]*", line)) and "#" in line
+
+
+def has_slip(line: str) -> bool:
+    """It has a wall at each end and no word, and so is a row with a wrong mark in it."""
+    return bool(re.fullmatch(r"[\s_-]*#.*#", line)) and not re.search(r"[^\W_]{3}", line)
 
 
 def parse(rows: Sequence[str], file: Path, line: int) -> Room:
@@ -219,9 +233,11 @@ def parse(rows: Sequence[str], file: Path, line: int) -> Room:
     for cell in boxes ^ targets:
         need(cell in floor, "has a box or a target that is walled off", cell)
     corner = complex(*places(frozenset(floor))[0]) - 1 - 1j
-    room = Room(
-        *(frozenset(cell - corner for cell in part & floor) for part in (floor, targets, boxes)), inside[0] - corner
-    )
+
+    def shifted(cells: Iterable[Cell]) -> Cells:
+        return frozenset(cell - corner for cell in cells)
+
+    room = Room(shifted(floor), shifted(targets & floor), shifted(boxes & floor), inside[0] - corner)
     live = live_cells(room)
     for cell in room.boxes:
         need(cell in live, "has a box that can never reach a target", cell + corner)

@@ -24,7 +24,14 @@ RULES = (
 UNIT = "score"
 TURNS, KEPT, PER_PAGE, TITLE_WORDS = 12, 50, 10, 8
 
-DEFAULTS = {"groups": 3, "group_size": 4, "minibatch": 48, "steps": 12, "decay_steps": 12, "stop_at_success": True}
+DEFAULTS: dict[str, Any] = {
+    "groups": 3,
+    "group_size": 4,
+    "minibatch": 48,
+    "steps": 12,
+    "decay_steps": 12,
+    "stop_at_success": True,
+}
 DEFAULTS |= {"eval_tasks": 48, "reflection_tokens": 4, "token_budget": 4096, "explore": 0.05}
 DEFAULTS |= {"returns": "cumulative", "gamma_traj": 0.2, "gamma_step": 0.8, "anchor": "across"}
 TINY = {"groups": 8, "steps": 28}
@@ -227,14 +234,14 @@ def play(opponent: tuple[Path, str], seat: int, deal: int, luck: Luck) -> Episod
             chosen[target[0]] = target[1]
         elif typed == "buy now" and item:
             reward = score(goal, item, chosen)
-            return End(".", reward, reward == 1)
+            return End(".", reward, reward == 1, "Scored")
         elif typed == "back to search":
             found, item, tab = None, None, ""
         elif item:
             item, tab = (item if tab else None, "") if typed == "< prev" else (item, typed)
         else:
             page += 1 if typed == "next >" else -1
-    return End(", and bought nothing.", 0, False)
+    return End(", and bought nothing.", 0, False, "Scored")
 
 
 def short(text: str, most: int = TITLE_WORDS) -> str:

@@ -236,6 +236,16 @@ def test_generation_config_gives_its_end_tokens_and_nothing_else(tmp_path, call)
     assert transformers.GenerationConfig.from_pretrained(tmp_path / "run/model").eos_token_id == ends
 
 
+def test_more_meta_episodes_than_fit_in_the_cache_take_turns():
+    agent, _, args = tiny_agent(episodes=8, memory_size=8, reflection_draws=0, group_size=1, estimator="reinforce")
+    tasks, results = population.draw_tasks(POKER, population.from_args(POKER, args), "both", 24, random.Random(0)), []
+    for room in (100_000, 1500):
+        sampler = Sampler(agent.model, Sampling(), room)
+        metas = rollout.drive(rollout.start_groups(POKER, tasks, agent.prompter, args, random.Random(0)), sampler, room)
+        results.append(([meta.rewards for meta in metas], sampler.cache.computed))
+    assert results[0][0] == results[1][0] and 2 * 1500 < results[0][1] < results[1][1] < 2 * results[0][1]
+
+
 def test_ten_thousand_episodes_leave_nothing_behind():
     task = population.Task(population.make_pool(POKER, ["nash"])[0], 0, 0)
     prompter, state = Prompter(TEXT, poker.RULES, settings(deal="fresh", episodes=10), 8192), random.getstate()

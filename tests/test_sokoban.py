@@ -92,6 +92,7 @@ def test_the_view_is_from_where_the_player_stands(tmp_path):
         (f"{TWO}\n{THREE}".replace("\n", " \t\n"), "utf-8"),
         (f"{TWO}\n{THREE}\n{TWO}".replace("\n", "\n    ").join(["    ", ""]), "utf-8"),
         (f"########\n# My set\n########\n\n# 1\n{TWO}# 2\n{THREE}--------\n", "utf-8"),
+        (f"########\n# v1.0 #\n########\n\n# 1 #\n{TWO}\n# 2 #\n{THREE.rstrip()}\x1a", "utf-8"),
     ],
 )
 def test_a_file_as_people_save_it_is_the_clean_file(tmp_path, text, encoding):
@@ -111,6 +112,7 @@ def test_a_file_as_people_save_it_is_the_clean_file(tmp_path, text, encoding):
         ("#####\n#@ .#\n#  $#\n#####", 8, "never reach"),
         ("########\n#@$$ ..#\n########", 6, "cannot be solved"),
         ("######\n#@$x.#\n#    #\n######", 7, "'x'"),
+        ("6#|#@-$.#|6#", 6, "run-length"),
     ],
 )
 def test_an_impossible_level_is_refused_with_its_line(tmp_path, level, line, fault):
@@ -138,3 +140,13 @@ def test_a_file_is_split_for_training_and_whole_for_another_run(call, tmp_path):
 
 def test_one_level_trains_and_is_not_called_held_out(call, tmp_path):
     assert "all deals" in call(train, *QUICK, "--env", "sokoban", "--levels", saved(tmp_path, ONE), "--steps", 1)
+
+
+def test_every_class_in_a_file_is_played_whatever_the_runs_pool_was(call, refused, tmp_path):
+    file = saved(
+        tmp_path, "\n".join(f"{'#' * (n + 5)}\n#.$@{'*' * (n - 1)} #\n{'#' * (n + 5)}\n" for n in range(1, 11))
+    )
+    call(train, *QUICK, "--env", "sokoban", "--opponents", "2-box-easy", "--steps", 0, "--eval-tasks", 2, "--out", "r")
+    report = json.loads(call(evaluation, "--run", "r", "--levels", file, "--tasks", 10, "--episodes", 1, "--json"))
+    assert [part["meta_episodes"] for part in report["by_opponent"].values()] == [1] * 10
+    assert "--split test" in refused(evaluation, "--run", "r", "--levels", file, "--split", "test")

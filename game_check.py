@@ -1,0 +1,90 @@
+"""Playing a user's game at random before any training, to find its faults while they are cheap."""
+
+import math
+import pickle
+import time
+from collections.abc import Generator
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from envs import BLANK, Ask, End, Game, Luck, advance
+from errors import UserError, require
+from own_game import blaming
+
+MOST_TURNS = 1000
+
+
+def check(game: Game, file: Path, invalid_moves: bool, seeds: int = 200) -> None:
+    """Play at random against every opponent, twice from each seed and side by side, as training does."""
+    require(game.SEATS in (1, 2), f"{file}: SEATS must be 1 or 2")
+    require(isinstance(game.DEALS, int) and 0 < game.DEALS < 2**63, f"{file}: DEALS must be a positive whole number")
+    require(not isinstance(game.HELD_OUT, str), f"{file}: HELD_OUT must be a tuple of names, not one name")
+    positive = all(isinstance(weight, int | float) and 0 < weight < math.inf for weight in game.WEIGHTS.values())
+    require(positive, f"{file}: WEIGHTS must be above 0")
+    with blaming(file):
+        require(game.pool(8), "OPPONENTS must be a dict with at least one name that is not in HELD_OUT")
+        names, start = [*dict.fromkeys([*game.pool(8), *game.OPPONENTS]), *game.HELD_OUT], time.monotonic()
+        require(all(isinstance(name, str) for name in names), "the opponents' names must be strings")
+        opponents = [game.opponent(name) for name in names]
+    for name in game.WEIGHTS.keys() - names:
+        raise UserError(f"{file}: WEIGHTS has {name!r}, which is not an opponent")
+    for name, opponent in zip(names, opponents, strict=True):
+        check_opponent(game, file, name, opponent)
+    with blaming(file):
+        for seed in range(seeds):
+            chooser, opponent = Luck(-seed - 1), opponents[seed % len(opponents)]
+            if deals := game.deals(opponent, "test" if seed // len(opponents) % 2 else "train"):
+                task = opponent, chooser.below(game.SEATS), deals[chooser.below(len(deals))]
+                check_episode([game.play(*task, Luck(seed)) for _ in range(2)], chooser, invalid_moves)
+            if time.monotonic() > start + 2:
+                break
+
+
+def check_opponent(game: Game, file: Path, name: str, opponent: Any) -> None:
+    try:
+        pickle.dumps(opponent)  # processes exchange their tasks
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise UserError(f"{file}: opponent {name!r} must be plain data or a function made with def") from error
+    with blaming(file):
+        train, test, _ = every = [game.deals(opponent, split) for split in ("train", "test", "all")]
+        require(all(isinstance(deals, range | tuple) for deals in every), "deals must return a range or a tuple")
+        if "deals" in vars(game):
+            require(not any(deal in train for deal in test[:1000]), "deals gives the same deal to train and to test")
+
+
+def check_episode(twins: list[Any], chooser: Luck, invalid_moves: bool) -> None:
+    require(isinstance(twins[0], Generator), "play must be a generator: it yields an Ask for each turn")
+    action, stubborn = None, chooser.below(4) == 0  # an untrained model may never make a valid move
+    for turn in range(MOST_TURNS):
+        try:
+            seen, again = (well_formed(twin, action) for twin in twins)
+        except Exception as error:
+            if turn and action is None:
+                error.add_note("in the think style, play is sent None for an invalid reply")
+            raise
+        same = "the same seed gave two different episodes: take all chance from `luck`, and keep no state outside play"
+        require(seen == again, same)
+        if isinstance(seen, End):
+            require(turn, "the episode ended before the agent had a turn")
+            return
+        invalid = invalid_moves and (stubborn or chooser.below(4) == 0)
+        action = None if invalid else chooser.random.choice(seen.actions).replace(BLANK, "words")
+    raise UserError(f"an episode had not ended after {MOST_TURNS} turns: give it a limit")
+
+
+def well_formed(episode: Any, action: str | None) -> Ask | End:
+    seen = advance(episode, action)
+    if episode.gi_frame is None:
+        require(isinstance(seen, End), f"play must return End(text, reward, success), not {seen!r}")
+        finite = isinstance(seen.reward, Real) and math.isfinite(seen.reward)
+        require(finite, f"a reward must be a finite number, not {seen.reward!r}")
+    else:
+        require(isinstance(seen, Ask), f"play must yield Ask(text, actions), not {seen!r}")
+        actions = seen.actions if isinstance(seen.actions, list | tuple) else ()
+        distinct = all(isinstance(x, str) and x.strip() for x in actions) and 0 < len(set(actions)) == len(actions)
+        require(distinct, f"actions must be a tuple or list of different strings, not {seen.actions!r}")
+        require(isinstance(seen.view, str) and isinstance(seen.picture, str), "a view or a picture must be a string")
+        hash(seen.anchor)
+    require(isinstance(seen.text, str), f"the text must be a string, not {seen.text!r}")
+    return seen
