@@ -16,6 +16,7 @@ import model
 import prompts
 from errors import if_out_of_memory, require
 from loss import Reference
+from update import activation_bytes, token_budget
 
 if TYPE_CHECKING:
     from train import Args
@@ -51,18 +52,17 @@ def load(source: str, game: envs.Game, args: Args, training: bool = False) -> Ag
 
 def memory_needed(net: model.Transformer, args: Args, processes: int) -> dict[str, int]:
     """A floor on one process's bytes, by the flags that would lower each part."""
-    c, size = net.config, net.dtype.itemsize
+    size = net.dtype.itemsize
     total, layers = (sum(p.numel() for p in part.parameters()) for part in (net, net.layers))
     held = total - layers + layers // (processes if args.shard else 1)
     # fp32 weights, gradients and two moments; or a frozen base. The KL needs a copy of the former.
     weights = held * size if args.lora else held * 16 + (total * size if args.kl else 0)
     if args.lora:  # the sampler's snapshot, or on a CPU the merged fp32 copy that is saved
         weights += total * (4 if net.device.type == "cpu" else size)
-    per_layer = (8 * c.hidden_size + 4 * c.intermediate_size) * size
-    per_token = per_layer + c.num_hidden_layers * (c.hidden_size * size if args.recompute else per_layer)
     return {
         f"{'' if args.lora else 'add --lora 16, '}use --shard under torchrun, or pick a smaller --model": weights,
-        "lower --token-budget or add --recompute": min(args.token_budget, args.prompt_tokens) * per_token,
+        "lower --token-budget or add --recompute": min(token_budget(net, args), args.prompt_tokens)
+        * activation_bytes(net, args),
     }
 
 

@@ -14,12 +14,16 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from model import Transformer
 
 Ids = tuple[int, ...]
 Ints = NDArray[np.int64]
 NEVER = 2**15 - 1  # the lag of a key that is no ancestor
+CALL = {"cpu": 200, "mps": 2000, "cuda": 10_000}  # what a kernel call costs, in keys fetched
+# Not cuDNN's, which builds a kernel for each new shape, and a tree's shapes seldom come again.
+KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Span(NamedTuple):
@@ -104,7 +108,7 @@ class Blocks:
         blocks = cut(spans, ahead or 0, fetch)
         queries, keys = [], []
         self.lags: list[Tensor] = []  # per batch, [blocks, Q, K]: steps until the query sees the key
-        for batch in batches(blocks, fetch):
+        for batch in batches(blocks, fetch, CALL[device.type]):
             q = max(block.queries for block in batch)
             k = -(-max(block.keys for block in batch) // 16) * 16  # fused kernels want aligned masks
             lag, nodes = np.full((len(batch), q, k), NEVER, np.int16), np.zeros((len(batch), k), np.int64)
@@ -146,10 +150,16 @@ class Blocks:
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
-    """On a CPU two plain products beat the fused kernel, unless long rows must be kept for backward."""
-    if q.device.type != "cpu" or q.dtype != torch.bfloat16 or (q.requires_grad and k.shape[2] > 1024):
+    """Two plain products beat the fused kernel on a CPU, unless long rows must be kept for backward.
+
+    On a GPU they win when decoding, since the fused kernel cannot spread a few queries over the chip.
+    """
+    if q.device.type == "cpu" and q.dtype == torch.bfloat16 and not (q.requires_grad and k.shape[2] > 1024):
+        return ((q * q.shape[3] ** -0.5) @ k.mT).add_(mask).softmax(3) @ v
+    if q.device.type == "cuda" and q.shape[2] <= 128 and not q.requires_grad:
+        return torch.add(mask, q @ k.mT, alpha=q.shape[3] ** -0.5).softmax(3) @ v
+    with sdpa_kernel(KERNELS):
         return F.scaled_dot_product_attention(q, k, v, mask)
-    return ((q * q.shape[3] ** -0.5) @ k.mT).add_(mask).softmax(3) @ v
 
 
 def places(index: Tensor, wanted: Tensor) -> Tensor:
@@ -178,7 +188,7 @@ def cut(spans: list[Span], ahead: int, fetch: int) -> list[Block]:
     return blocks
 
 
-def batches(blocks: list[Block], fetch: int) -> list[list[Block]]:
+def batches(blocks: list[Block], fetch: int, call: int) -> list[list[Block]]:
     """Group blocks for one kernel call each, wherever padding costs less than another call."""
     groups: list[list[Block]] = []
     widths: list[int] = []
@@ -189,7 +199,7 @@ def batches(blocks: list[Block], fetch: int) -> list[list[Block]]:
             - (block.queries + fetch) * block.keys
             for group, q in zip(groups, widths, strict=True)
         ]
-        if padding and min(padding) < 200 * fetch + block.queries * block.keys // 8:
+        if padding and min(padding) < call * fetch + block.queries * block.keys // 8:
             best = padding.index(min(padding))
             groups[best].append(block)
             widths[best] = max(widths[best], block.queries)

@@ -162,8 +162,8 @@ class Args:
     """The first of these that there is."""
     dtype: Literal["auto", "bf16", "fp32"] = "auto"
     """For computing: bf16 where the hardware is fast at it. Trained weights are always fp32."""
-    token_budget: int = 1024
-    """Tokens per forward and backward pass. It bounds memory and does not change the gradient."""
+    token_budget: int = 0
+    """Tokens per forward and backward pass, which bounds memory and leaves the gradient alone. 0 suits the device."""
     cache_tokens: int = 65536
     """Tokens whose keys and values generation may hold."""
     recompute: bool = False
@@ -201,10 +201,11 @@ def resolve(given: dict[str, Any], run: Path | None = None) -> Args:
 
 
 def checked(args: Args) -> Args:
-    cli.check_range(args, "pop_size episodes memory_size groups group_size decay_steps token_budget cache_tokens", 1)
+    cli.check_range(args, "pop_size episodes memory_size groups group_size decay_steps cache_tokens", 1)
     cli.check_range(args, "reflection_tokens reply_tokens prompt_tokens eval_tasks dual_clip", 1)
     cli.check_range(args, "steps reflection_draws top_k invalid_cost length_cost lr weight_decay warmup_steps", 0)
     cli.check_range(args, "explore entropy kl reflection_weight minibatch lora eval_temperature eval_top_k", 0)
+    cli.check_range(args, "token_budget", 0)
     cli.check_range(args, "seed save_minutes", 0, 2**63)
     cli.check_range(args, "gamma_step gamma_traj lr_floor explore_floor", 0, 1)
     cli.check_range(args, "temperature reward_scale grad_norm clip weights", 0, above=True)

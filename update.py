@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 
 import distributed
+import hardware
 from errors import if_out_of_memory
 from loss import Reference, backward, context, decisions
 from model import Transformer
@@ -54,6 +55,19 @@ def minibatches(turns: list[Turn], size: int, rng: random.Random) -> list[list[T
     return [batch for batch in batches if batch]
 
 
+def activation_bytes(model: Transformer, args: Args) -> int:
+    """What a token holds from the forward pass until the backward."""
+    c, size = model.config, model.dtype.itemsize
+    per_layer = (8 * c.hidden_size + 4 * c.intermediate_size) * size
+    return per_layer + c.num_hidden_layers * (c.hidden_size * size if args.recompute else per_layer)
+
+
+def token_budget(model: Transformer, args: Args) -> int:
+    """Unless it is given: a CPU gains nothing from large passes, and a GPU may fill an eighth of its memory."""
+    room = (hardware.memory(model.device) or 0) // 8 if model.device.type == "cuda" else 0
+    return args.token_budget or min(max(room // activation_bytes(model, args), 1024), 16384)
+
+
 def accumulate(
     model: Transformer, reference: Reference | None, turns: list[Turn], args: Args, explore: float, clip: float
 ) -> Counter[str]:
@@ -62,7 +76,7 @@ def accumulate(
     always = args.kl or args.entropy or (explore and args.style == "think")
     useful = [turn for turn in turns if always or turn.advantage or (explore and turn.choices)]
     useful.sort(key=context)
-    parts = [useful[part] for part in subtrees([context(turn) for turn in useful], args.token_budget)]
+    parts = [useful[part] for part in subtrees([context(turn) for turn in useful], token_budget(model, args))]
     sums: Counter[str] = Counter()
     for part in distributed.share_evenly(parts):
         sums.update(backward(model, reference, part, args, explore, clip, count))

@@ -22,6 +22,8 @@ def now() -> float:
 def time_generation(generate: Callable[[list[list[int]], list[int]], list[int]], job: Job) -> list[float]:
     """Warm up on short inputs, then time whole runs. `generate` returns its replies' lengths."""
     generate([prompt[:32] for prompt in job["prompts"]], [4] * len(job["prompts"]))
+    if torch.cuda.is_available():  # graphs and compiled code belong to a shape, and a whole run is quick
+        generate(job["prompts"], job["lengths"])
     seconds: list[float] = []
     while len(seconds) < job["repeats"] and sum(seconds) < job["seconds_each"]:
         start = now()

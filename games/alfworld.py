@@ -30,17 +30,9 @@ TYPES = {
 }
 IDLE = ("examine", "help", "inventory", "look")  # verbs that change nothing
 
-DEFAULTS: dict[str, Any] = {
-    "groups": 4,
-    "group_size": 4,
-    "minibatch": 120,
-    "steps": 24,
-    "decay_steps": 28,
-    "stop_at_success": True,
-}
-DEFAULTS |= {"eval_tasks": 48, "eval_temperature": 0.7, "reflection_tokens": 4, "token_budget": 4096, "explore": 0.05}
-DEFAULTS |= {"returns": "cumulative", "gamma_traj": 0.2, "anchor": "across"}
-TINY = {"steps": 28}
+DEFAULTS: dict[str, Any] = {"groups": 4, "group_size": 4, "minibatch": 96, "token_budget": 2048, "explore": 0.05}
+DEFAULTS |= {"memory": "reflections", "reflection_tokens": 4, "stop_at_success": True, "eval_tasks": 48}
+DEFAULTS |= {"returns": "cumulative", "gamma_traj": 0.2, "anchor": "across", "eval_temperature": 0.7}
 PAPER = {"groups": 8, "reply_tokens": 1024, "success_only": True, "reward_scale": 10.0, "length_cost": 0.0, "kl": 0.0}
 
 GET_DATA = "run alfworld-download, then give its folder as --data or ALFWORLD_DATA"

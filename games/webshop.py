@@ -24,17 +24,10 @@ RULES = (
 UNIT = "score"
 TURNS, KEPT, PER_PAGE, TITLE_WORDS = 12, 50, 10, 8
 
-DEFAULTS: dict[str, Any] = {
-    "groups": 3,
-    "group_size": 4,
-    "minibatch": 48,
-    "steps": 12,
-    "decay_steps": 12,
-    "stop_at_success": True,
-}
-DEFAULTS |= {"eval_tasks": 48, "reflection_tokens": 4, "token_budget": 4096, "explore": 0.05}
-DEFAULTS |= {"returns": "cumulative", "gamma_traj": 0.2, "gamma_step": 0.8, "anchor": "across"}
-TINY = {"groups": 8, "steps": 28}
+DEFAULTS: dict[str, Any] = {"groups": 3, "group_size": 3, "minibatch": 48, "steps": 14, "decay_steps": 16}
+DEFAULTS |= {"memory": "reflections", "reflection_tokens": 4, "stop_at_success": True, "eval_tasks": 32}
+DEFAULTS |= {"returns": "cumulative", "gamma_traj": 0.2, "gamma_step": 0.8, "anchor": "across", "explore": 0.05}
+DEFAULTS |= {"token_budget": 2048}
 PAPER = {"groups": 8, "prompt_tokens": 8192, "reply_tokens": 1024, "success_only": True, "reward_scale": 10.0}
 PAPER |= {"length_cost": 0.0, "kl": 0.0}
 

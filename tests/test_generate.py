@@ -38,7 +38,7 @@ def branching_prompts(rng, count, longest=60):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("sampling", [Sampling(), Sampling(0.7, 20, 0.8), Sampling(1.3, 0, 0.9), Sampling(0)])
+@pytest.mark.parametrize("sampling", [Sampling(), Sampling(0.7, 20, 0.8), Sampling(1.3, 0, 0.85), Sampling(0)])
 @pytest.mark.parametrize("cache_tokens", [100, 300, 10_000])
 def test_logprobs_over_several_turns(saved, monkeypatch, sampling, cache_tokens, device):
     monkeypatch.setitem(cache.PREFILL, device, 50)
