@@ -50,6 +50,10 @@ def load(source: str, game: envs.Game, args: Args, training: bool = False) -> Ag
     return Agent(net if training else net.to(device), prompter)
 
 
+def fewer_weights(args: Args) -> str:
+    return f"{'' if args.lora else 'add --lora 16, '}use --shard under torchrun, or pick a smaller --model"
+
+
 def memory_needed(net: model.Transformer, args: Args, processes: int) -> dict[str, int]:
     """A floor on one process's bytes, by the flags that would lower each part."""
     size = net.dtype.itemsize
@@ -60,7 +64,7 @@ def memory_needed(net: model.Transformer, args: Args, processes: int) -> dict[st
     if args.lora:  # the sampler's snapshot, or on a CPU the merged fp32 copy that is saved
         weights += total * (4 if net.device.type == "cpu" else size)
     return {
-        f"{'' if args.lora else 'add --lora 16, '}use --shard under torchrun, or pick a smaller --model": weights,
+        fewer_weights(args): weights,
         "lower --token-budget or add --recompute": min(token_budget(net, args), args.prompt_tokens)
         * activation_bytes(net, args),
     }
@@ -76,7 +80,7 @@ def check_fit(net: model.Transformer, args: Args) -> None:
 
 def make_trainable(net: model.Transformer, args: Args) -> Reference | None:
     """Add adapters and sharding, and move to the device. Returns the KL's reference if there is one."""
-    with if_out_of_memory("add --lora 16, use --shard under torchrun, or pick a smaller --model"):
+    with if_out_of_memory(fewer_weights(args)):
         net.recompute = args.recompute
         if args.lora:
             lora.attach(net, args.lora, args.seed)

@@ -94,6 +94,10 @@ def padded(rows: list[Ids], device: torch.device) -> Tensor:
     return torch.tensor([row + (-1,) * (width - len(row)) for row in rows], device=device)
 
 
+def check_numbers(logprobs: Tensor) -> None:
+    require(not logprobs.isnan().any(), "the model's output is NaN: check its weights, or lower --lr")
+
+
 class Sampler:
     """Answers requests with the weights that `model` has now. Make a new one after an update."""
 
@@ -136,7 +140,7 @@ class Sampler:
                 hidden = self.cache.last_hidden([ids for ids, _ in asked[wave]])
                 logits = self.model.logits(hidden, padded([legal for _, legal in asked[wave]], self.model.device))
                 logps, weights = self.sampling.weights(logits)
-                require(not logps.isnan().any(), "the model's output is NaN: check its weights, or lower --lr")
+                check_numbers(logps)
                 for key, logp, weight in zip(asked[wave], logps.tolist(), weights.tolist(), strict=True):
                     self.forks[key] = logp, list(accumulate(weight))
         return replies
@@ -146,17 +150,17 @@ class Sampler:
         live = dict.fromkeys(requests, Reply())
         while live:
             steps = min(BURST[self.model.device.type], max(r.limit - len(reply.ids) for r, reply in live.items()))
-            rows = sorted(live.items(), key=lambda row: row[0].prompt + row[1].ids)
-            fitting = subtrees([request.prompt + reply.ids for request, reply in rows], self.cache.limit, steps)[0]
-            for request, reply in self.burst(dict(rows[fitting]), steps):
+            texts = {request: request.prompt + reply.ids for request, reply in live.items()}
+            rows = sorted(texts, key=texts.__getitem__)
+            rows = rows[subtrees([texts[row] for row in rows], self.cache.limit, steps)[0]]
+            for request, reply in self.burst({row: live[row] for row in rows}, [texts[row] for row in rows], steps):
                 live[request] = reply
                 if reply.ids[-1] in request.stop or len(reply.ids) == request.limit:
                     self.written[request] = live.pop(request)
 
-    def burst(self, live: dict[Request, Reply], steps: int) -> list[tuple[Request, Reply]]:
-        """Decode `steps` tokens for every row, and add those that are kept to the cache."""
+    def burst(self, live: dict[Request, Reply], texts: list[Ids], steps: int) -> list[tuple[Request, Reply]]:
+        """Decode `steps` tokens after each row's text, and add those that are kept to the cache."""
         model, cache, device, rows = self.model, self.cache, self.model.device, len(live)
-        texts = [request.prompt + reply.ids for request, reply in live.items()]
         # The first step feeds each row's last token, so the cache needs all but that.
         cached = cache.add([ids[:-1] for ids in texts], room=rows * steps)
         cache.run(cached)
@@ -195,7 +199,7 @@ class Sampler:
 
         repeat(step, steps, device)
         cache.computed += rows * steps
-        require(not logprobs.isnan().any(), "the model's output is NaN: check its weights, or lower --lr")
+        check_numbers(logprobs)
 
         results, nodes = [], []
         sources: list[int] = []  # of the new nodes, among the rows * steps that were decoded

@@ -148,7 +148,8 @@ def backward(
     output, table = run_tree(model, tree, spans), model.lm_head.weight
     hidden = output.detach().requires_grad_()
     hidden.grad = torch.zeros_like(hidden)
-    head = table.detach()[: model.vocab].to(model.dtype).requires_grad_(table.requires_grad)
+    width = model.vocab if any(t.legal is None for t in chunks) else 0  # choices read only their own rows
+    head = table.detach()[:width].to(model.dtype).requires_grad_(table.requires_grad)
     sums: dict[str, Tensor] = {}
     for t in chunks:
         rows = hidden.index_select(0, t.nodes)

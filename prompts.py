@@ -6,6 +6,8 @@ the rest of a line. With the default memory a prompt only grows at its end, whic
     1. Queen: you bet, he calls with King. Lost -2. Lesson: <the model's words>
     2. Queen: you
 
+A board goes in just before the last words, for that turn only.
+
 *Think* puts the same log in a user's message, and the model reasons freely before a tagged answer.
 Prompts are joined from token ids, so that what the model wrote is not tokenised again.
 """

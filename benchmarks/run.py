@@ -132,7 +132,7 @@ def main() -> None:
         print(row.pop("name"))
         for name, value in row.items():
             if value is not None:
-                print(f"  {name:28}{json.loads(json.dumps(value), parse_float=lambda x: round(float(x), 2))}")
+                print(f"  {name:35}{json.loads(json.dumps(value), parse_float=lambda x: round(float(x), 2))}")
 
 
 if __name__ == "__main__":

@@ -111,12 +111,20 @@ def brief(text: str) -> str:
 
 
 def parts_done(kind: str, file: Path, history: tuple[str, ...]) -> int:
-    """Of taking the right object; cleaning, heating or cooling it as asked; and putting the first of two in place."""
+    """Of taking the object, treating it as asked, then bringing it to its place; placing one of two; and the lamp."""
     _, thing, _, place, _ = file.parts[-3].lower().split("-")
-    handled = [words for words in map(str.split, history) if words[1:2] == [thing]]
-    verbs = {words[0] for words in handled}
-    placed = any(words[0] in ("put", "move") and words[-2] == place for words in handled)
-    return ("take" in verbs) + (kind in verbs) + (kind == "two" and placed)
+    done, holding = set(), False
+    for verb, *words in map(str.split, history):
+        about, at = words[:1] == [thing], words[-2:-1] == [place]
+        if about and verb in ("take", "put", "move"):
+            holding = verb == "take"
+        if (about and verb in ("take", kind)) or (at and verb == "use"):
+            done.add(verb)
+        elif at and verb == "go" and holding and (kind in done or kind not in ("clean", "heat", "cool")):
+            done.add("bring")
+        elif at and about and kind == "two" and not holding:
+            done.add("place")
+    return len(done)
 
 
 @lru_cache(65536)

@@ -2,6 +2,7 @@
 
 import random
 import sys
+from pathlib import Path
 
 import pytest
 from conftest import play_out, real_data
@@ -40,7 +41,7 @@ def test_a_game_of_each_type_is_won(game, monkeypatch, kind):
     assert (end.reward, end.success) == (10, True)
     assert all(command in ask.actions for command, ask in zip(plan, asks, strict=True))
     unfinished = play_out(game.play(tasks, 0, deal, Luck(0)), plan[:-1] + [None] * 10)[-1]
-    assert not unfinished.success and unfinished.reward in {"pick": [2], "look": [0, 2]}.get(kind, [4])
+    assert not unfinished.success and unfinished.reward in {"pick": [4], "look": [2]}.get(kind, [4, 6])
 
 
 def test_interleaved_walks_agree_with_the_stock_engine(game, monkeypatch):
@@ -54,6 +55,22 @@ def test_interleaved_walks_agree_with_the_stock_engine(game, monkeypatch):
             verb = rng.choice(sorted({command.split()[0] for command in commands} - {"look", "inventory"}))
             history.append(rng.choice([command for command in commands if command.startswith(verb)]))
             walks[i] = file, history, env, env.step(history[-1])[0]
+
+
+@pytest.mark.parametrize(
+    "kind, commands, parts",
+    [
+        ("pick", "take cup 1 from desk 1; go to shelf 2", 0),
+        ("pick", "take mug 1 from desk 1; move mug 1 to desk 1; take mug 1 from desk 1", 1),
+        ("pick", "take mug 1 from desk 1; put mug 1 in/on desk 1; go to shelf 2", 1),
+        ("pick", "take mug 1 from desk 1; go to shelf 2; go to shelf 1", 2),
+        ("heat", "take mug 1 from desk 1; cool mug 1 with fridge 1; go to shelf 2", 1),
+        ("heat", "take mug 1 from desk 1; heat mug 1 with microwave 1; go to shelf 2", 3),
+        ("two", "take mug 1 from desk 1; go to shelf 2; move mug 1 to shelf 2; look", 3),
+    ],
+)
+def test_parts_done(kind, commands, parts):
+    assert alfworld.parts_done(kind, Path("task-Mug-None-Shelf-1/trial/game"), commands.split("; ")) == parts
 
 
 def test_brief():
