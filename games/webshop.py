@@ -18,13 +18,15 @@ from envs import BLANK, Ask, End, Episode, Luck, belongs, seeds
 from errors import UserError, require
 
 RULES = (
-    "You are in a web shop. Search, click a product, click the options that the instruction asks for, "
-    "and click buy now, all within twelve turns. Learn from each try."
+    "You are in a web shop. Search, click a product, click the options that the instruction asks for, and buy it, "
+    "all within twelve turns. Learn from each try. An example of the form:\n"
+    "Find me hand made coffee mugs with large handle, and price lower than 20 dollars.\n"
+    "Action: search[hand made coffee mugs with large handle]\nAction: click[2]\nAction: click[buy now]"
 )
 UNIT = "score"
 TURNS, KEPT, PER_PAGE, TITLE_WORDS = 12, 50, 10, 8
 
-DEFAULTS: dict[str, Any] = {"groups": 3, "group_size": 3, "minibatch": 48, "steps": 14, "decay_steps": 16}
+DEFAULTS: dict[str, Any] = {"groups": 3, "group_size": 3, "minibatch": 48, "steps": 12, "decay_steps": 14}
 DEFAULTS |= {"memory": "reflections", "reflection_tokens": 4, "stop_at_success": True, "eval_tasks": 32}
 DEFAULTS |= {"returns": "cumulative", "gamma_traj": 0.2, "gamma_step": 0.8, "anchor": "across", "explore": 0.05}
 DEFAULTS |= {"token_budget": 2048}
