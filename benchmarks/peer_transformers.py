@@ -33,7 +33,8 @@ def prefilled(model: Any, prefixes: list[list[int]], copies: int) -> Any:
 def measure(job: Job) -> Job:
     model, group = load(job), job["group_size"]
     counts: list[int] = []
-    count_tokens(model.get_input_embeddings(), counts)
+    if job["device"] != "cuda":  # there the hook would make transformers compile its step again and again
+        count_tokens(model.get_input_embeddings(), counts)
 
     # A static cache decodes over twice as fast as the default one. On a GPU transformers then compiles the step.
     cache = StaticCache(config=model.config, max_cache_len=len(job["prompts"][0]) + max(job["lengths"]))
@@ -84,7 +85,7 @@ def measure(job: Job) -> Job:
     return {
         "method": job["method"],
         "seconds": seconds,
-        "tokens": sum(counts),
+        "tokens": sum(counts) or None,
         "finished": min(seconds) < job.get("patience", math.inf),
     }
 
