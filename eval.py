@@ -324,7 +324,8 @@ def table(report: dict[str, Any]) -> str:
             continue
         rows = [[title, *(f"{report['unit']} {n}" for n in numbers), *(f"Pass@{n}" for n in numbers)]]
         rows += [[printable(name), *cells(own)] for name, own in part["by_opponent"].items()]
-        rows += [[f"{seat} seat", *cells(own)] for seat, own in part["by_seat"].items() if len(part["by_seat"]) > 1]
+        if "second" in part["by_seat"]:
+            rows += [[f"{seat} seat", *cells(own)] for seat, own in part["by_seat"].items()]
         rows += [["all", *cells(part)]] * (len(rows) > 2)
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]

@@ -185,7 +185,7 @@ def resolve(given: dict[str, Any], run: Path | None = None) -> Args:
     require(not wrong, f"{run / 'config.json' if run else env} has unknown or mistyped settings: {', '.join(wrong)}")
     if run and "env" in given and not envs.same_game(env, base.get("env", Args.env)):
         base |= {"levels": None, "data": None, "seat": "both"} | presets.whole_pool(env)
-    if given.get("levels") and str(Path(given["levels"]).resolve()) != base.get("levels"):
+    if given.get("levels") and "resume" not in given and str(Path(given["levels"]).resolve()) != base.get("levels"):
         base |= presets.whole_pool(given.get("env") or base.get("env", env))
     if given.keys() & {"opponents", "pop_size"}:  # a new pool replaces the old one whole
         base |= {"opponents": (), "weights": ()}

@@ -150,3 +150,11 @@ def test_every_class_in_a_file_is_played_whatever_the_runs_pool_was(call, refuse
     report = json.loads(call(evaluation, "--run", "r", "--levels", file, "--tasks", 10, "--episodes", 1, "--json"))
     assert [part["meta_episodes"] for part in report["by_opponent"].values()] == [1] * 10
     assert "--split test" in refused(evaluation, "--run", "r", "--levels", file, "--split", "test")
+
+
+def test_a_run_whose_levels_have_moved_keeps_its_pool(call, tmp_path):
+    file = saved(tmp_path, f"{ONE}\n{THREE}")
+    call(train, *QUICK, "--env", "sokoban", "--levels", file, "--opponents", "2-box", "--steps", 0, "--out", "run")
+    moved = file.rename(tmp_path / "moved.txt")
+    args = train.resumed({"resume": tmp_path / "run", "levels": moved}, tmp_path / "run")
+    assert (args.levels, args.opponents) == (moved.resolve(), ("2-box",))
