@@ -56,7 +56,7 @@ class Chat:
     def decode(self, ids: Ids) -> str:
         return self.plain.decode(ids, skip_special_tokens=False)
 
-    def find_stops(self, mark: str = "") -> frozenset[int]:
+    def find_stops(self, mark: str) -> frozenset[int]:
         """The tokens that end a one-line reply: a newline, a special token, or one that holds `mark`."""
         texts = self.plain.decode_batch([[i] for i in range(self.vocab)])
         return self.special | {i for i, text in enumerate(texts) if "\n" in text or (mark and mark in text)}

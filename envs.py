@@ -80,6 +80,11 @@ class Game:
         """Those for training or for evaluation, as a range or a tuple."""
         return range(self.DEALS)
 
+    @property
+    def holds_out_deals(self) -> bool:
+        """If it has its own `deals`, they stand for others like them, so no figure on them is exact."""
+        return "deals" in vars(self)
+
     def yardsticks(
         self, opponents: list[Any], weights: list[float], seats: list[int], episodes: int, fresh: bool
     ) -> dict[str, float]:

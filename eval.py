@@ -173,7 +173,7 @@ def sampled(game: envs.Game, pool: list[Member], agent: Agent, policy: Policy, a
         ]
         return distributed.gather(drive(distributed.share(plays), policy, args.cache_tokens))
 
-    if args.eval_temperature == 0 and holds_out_deals(game) and not uses_luck(game, tasks, args):
+    if args.eval_temperature == 0 and game.holds_out_deals and not uses_luck(game, tasks, args):
         # The same play again would only narrow the intervals, so each task is played once.
         if sum(len(member.deals) for member in pool) <= args.eval_tasks:
             tasks = population.every_task(game, pool, args.seat)
@@ -191,11 +191,6 @@ def uses_luck(game: envs.Game, tasks: list[Task], args: Args) -> bool:
         while isinstance(seen := envs.advance(episode, action), envs.Ask):
             action = chooser.choice(seen.actions)
     return args.deal == "fresh" or luck.random.getstate() != envs.Luck(0).random.getstate()
-
-
-def holds_out_deals(game: envs.Game) -> bool:
-    """If it does, they stand for others like them, so no figure on them is exact."""
-    return "deals" in vars(game)
 
 
 def student(n: int) -> float:
@@ -290,7 +285,7 @@ def evaluate(
     policy = Sampler(agent.model, Sampling(args.eval_temperature, args.eval_top_k, args.eval_top_p), args.cache_tokens)
 
     def measure(pool: list[Member]) -> tuple[dict[str, Any], Weighted]:
-        countable = args.eval_temperature == 0 and not holds_out_deals(game)
+        countable = args.eval_temperature == 0 and not game.holds_out_deals
         every = enumerated(game, pool, agent, policy, args) if countable else None
         results = every or sampled(game, pool, agent, policy, args, seed)
         return summarise(results, every is not None, game, pool, args), results
@@ -298,7 +293,7 @@ def evaluate(
     splits: list[envs.Split] = [args.eval_split, "all", "train"]  # nothing may be held out, as with a single level
     split = next(split for split in splits if population.from_args(game, args, split))
     report, results = measure(population.from_args(game, args, split))
-    report["split"] = split if holds_out_deals(game) else None
+    report["split"] = split if game.holds_out_deals else None
     if trained_on is not None and (unseen := population.held_out(game, trained_on)):
         report["held_out"] = measure(unseen)[0]
     return {"env": args.env, "unit": game.UNIT, "temperature": args.eval_temperature} | report, results

@@ -49,7 +49,7 @@ def check_opponent(game: Game, file: Path, name: str, opponent: Any) -> None:
     with blaming(file):
         train, test, _ = every = [game.deals(opponent, split) for split in ("train", "test", "all")]
         require(all(isinstance(deals, range | tuple) for deals in every), "deals must return a range or a tuple")
-        if "deals" in vars(game):
+        if game.holds_out_deals:
             require(not any(deal in train for deal in test[:1000]), "deals gives the same deal to train and to test")
 
 

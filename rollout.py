@@ -97,7 +97,7 @@ def act(turn: Turn, ask: Ask, prompter: Prompter, seed: int) -> Generator[Reques
             turn.valid, turn.penalty = False, turn.penalty + prompter.args.invalid_cost
         return action, chat.encode(f" {action or 'make no valid move'}")
     if blank := around_blank(ask):
-        ids = yield from one_line(turn, seed, BLANK_TOKENS, chat.stops(blank[1][:1]))
+        ids = yield from few_words(turn, seed, BLANK_TOKENS, chat.stops(blank[1][:1]))
         return chat.decode(ids).join(blank), chat.encode(f" {blank[0]}") + ids + chat.encode(blank[1])
     turn.choices = prompter.choices(tuple(ask.actions))
     turn.reply = yield Request(turn.prompt, seed, choices=turn.choices)
@@ -111,10 +111,10 @@ def reflect(turn: Turn, prompter: Prompter, seed: int) -> Generator[Request, Rep
         if text is None:
             turn.valid, turn.penalty = False, turn.penalty + prompter.args.invalid_cost
         return prompter.chat.encode(f" {text}") if text else ()
-    return (yield from one_line(turn, seed, prompter.args.reflection_tokens, prompter.chat.stops("")))
+    return (yield from few_words(turn, seed, prompter.args.reflection_tokens, prompter.chat.stops("")))
 
 
-def one_line(turn: Turn, seed: int, limit: int, stop: frozenset[int]) -> Generator[Request, Reply, Ids]:
+def few_words(turn: Turn, seed: int, limit: int, stop: frozenset[int]) -> Generator[Request, Reply, Ids]:
     """A few free tokens, less the one that ended them."""
     turn.reply = yield Request(turn.prompt, seed, limit, stop)
     return turn.reply.ids[:-1] if turn.reply.ids[-1] in stop else turn.reply.ids
