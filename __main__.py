@@ -4,7 +4,7 @@ import importlib
 import sys
 from pathlib import Path
 
-SCRIPTS = ("train", "eval", "check")
+SCRIPTS = ("train", "eval", "sweep", "check")
 
 
 def main() -> None:

@@ -40,7 +40,9 @@ def episode_payments(rewards: list[float], kind: str = "differential") -> list[f
 def turn_returns(meta: MetaEpisode, args: Args, gamma_step: float) -> list[float]:
     """G(n, t) = gamma_step ^ (turns left) * (payment(n) + gamma_traj * G(n + 1, first turn))."""
     rewards = [1.0 if success else -1.0 for success in meta.successes] if args.success_only else meta.rewards
-    payments = episode_payments([args.reward_scale * reward for reward in rewards], args.returns)
+    payments = episode_payments(
+        [args.reward_scale * meta.task.member.stakes * reward for reward in rewards], args.returns
+    )
     gamma_traj = 0.0 if args.returns == "single" else args.gamma_traj
     returns, opening, i = [0.0] * len(meta.turns), 0.0, len(meta.turns) - 1
     for episode in reversed(range(len(payments))):

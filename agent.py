@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, NamedTuple
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
 import transformers
 
 import chat
@@ -16,9 +19,10 @@ import model
 import prompts
 from errors import if_out_of_memory, require
 from loss import Reference
-from update import activation_bytes, token_budget
+from update import activation_bytes, make_optimizer, token_budget
 
 if TYPE_CHECKING:
+    from advantage import Stats
     from train import Args
 
 
@@ -27,12 +31,52 @@ class Agent(NamedTuple):
     prompter: prompts.Prompter
 
 
+@dataclass
+class Learner:
+    """An agent in training: all that a step reads and changes."""
+
+    agent: Agent
+    reference: Reference | None
+    optimizer: torch.optim.Optimizer
+    args: Args
+    stats: Stats = field(default_factory=dict)
+    snapshots: list[dict[str, torch.Tensor]] = field(default_factory=list)  # for the opponent `self`, newest first
+    settings: dict[str, float] = field(default_factory=dict)  # in a population, its own in place of the run's
+
+    def state(self, keep: bool = True) -> dict[str, Any]:
+        """What `load` needs. Every process must call this to gather shards, but only one need `keep` them."""
+
+        def kept(tensor: torch.Tensor) -> torch.Tensor | None:
+            tensor = model.whole(tensor)
+            return tensor.cpu() if keep else None
+
+        weights, moments = trained(self.agent.model), self.optimizer.state
+        return {
+            "weights": {name: kept(p) for name, p in weights.items()},
+            "moments": {name: {key: kept(x) for key, x in moments.get(p, {}).items()} for name, p in weights.items()},
+        } | {"stats": self.stats, "snapshots": self.snapshots, "settings": self.settings}
+
+    def load(self, state: dict[str, Any]) -> None:
+        for name, p in trained(self.agent.model).items():
+            p.detach().copy_(distributed.like(state["weights"][name], p))
+            self.optimizer.state[p] = {
+                key: distributed.like(x, p) if x.ndim else x.to(p.device, copy=True)
+                for key, x in state["moments"][name].items()
+            }
+        self.stats, self.snapshots = dict(state["stats"]), deepcopy(state.get("snapshots", []))
+        self.adopt(state.get("settings", {}))
+
+    def adopt(self, settings: dict[str, Any]) -> None:
+        self.settings, self.args = settings, replace(self.args, **settings)
+
+
 def load(source: str, game: envs.Game, args: Args, training: bool = False) -> Agent:
     """Everything that can be refused is checked before any weights are fetched."""
     transformers.logging.set_verbosity_error()
     device, dtype = hardware.pick(args.device, args.dtype, small=args.model == "tiny")
     if source == "tiny":
-        text = chat.tiny([*envs.sample_texts(game), *prompts.WORDS], args.style == "think")
+        form = [prompts.REPEAT, *(f" {line}" for line in game.FORM)] if args.form else []
+        text = chat.tiny([*envs.sample_texts(game), *prompts.WORDS, *form], args.style == "think")
         net = model.tiny(text.vocab, min(text.eos), args.seed, device, dtype)
         prompter = prompts.Prompter(text, game.RULES, args, net.config.max_position_embeddings)
     else:
@@ -61,6 +105,7 @@ def memory_needed(net: model.Transformer, args: Args, processes: int) -> dict[st
     held = total - layers + layers // (processes if args.shard else 1)
     # fp32 weights, gradients and two moments; or a frozen base. The KL needs a copy of the former.
     weights = held * size if args.lora else held * 16 + (total * size if args.kl else 0)
+    weights += 0 if args.lora else (args.learners - 1) * held * 16
     if args.lora:  # the sampler's snapshot, or on a CPU the merged fp32 copy that is saved
         weights += total * (4 if net.device.type == "cpu" else size)
     return {
@@ -95,3 +140,17 @@ def make_trainable(net: model.Transformer, args: Args) -> Reference | None:
             return lambda: lora.base(net)
         start = net.snapshot()
         return lambda: nullcontext(start)
+
+
+def make_learner(agent: Agent, args: Args) -> Learner:
+    reference = make_trainable(agent.model, args)
+    return Learner(agent, reference, make_optimizer(agent.model, args), args)
+
+
+def trained(net: model.Transformer) -> dict[str, torch.nn.Parameter]:
+    return {name: p for name, p in net.named_parameters() if p.requires_grad}
+
+
+def twin(net: model.Transformer) -> model.Transformer:
+    """A copy with its own trained weights. The frozen base of adapters is shared."""
+    return deepcopy(net, {id(p): p for p in net.parameters() if not p.requires_grad})

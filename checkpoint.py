@@ -24,8 +24,7 @@ import runs
 from errors import UserError, require
 
 if TYPE_CHECKING:
-    from advantage import Stats
-    from agent import Agent
+    from learners import Team
     from train import Args
 
 
@@ -37,7 +36,7 @@ def source(args: Args) -> str:
 
 
 @contextmanager
-def opened(args: Args) -> Iterator[Path]:
+def opened(args: Args, quiet: bool = False) -> Iterator[Path]:
     """The run folder, new or resumed, with the first process as its only writer."""
     first = distributed.RANK == 0
     distributed.gather([None])  # all have seen that --out is unused, before it is used
@@ -48,7 +47,7 @@ def opened(args: Args) -> Iterator[Path]:
         except KeyboardInterrupt:
             script = sys.argv[0] if " " in Path(sys.argv[0]).name else f"python {shlex.quote(sys.argv[0])}"
             launcher = script if distributed.WORLD == 1 else "the same torchrun command, with only"
-            if first:
+            if first and not quiet:
                 print(f"Stopped. To continue from the last checkpoint: {launcher} --resume {shlex.quote(str(run))}")
             raise
 
@@ -75,24 +74,18 @@ def ctrl_c() -> Iterator[threading.Event]:
             signal.signal(number, handler)
 
 
-def save(run: Path, agent: Agent, optimizer: torch.optim.Optimizer, step: int, stats: Stats, args: Args) -> None:
-    """Every process calls this, to gather the shards. The first one writes."""
-    net, first = agent.model, distributed.RANK == 0
-
-    def kept(tensor: torch.Tensor) -> torch.Tensor | None:
-        tensor = model.whole(tensor)
-        return tensor.cpu() if first else None
-
-    trained = {name: p for name, p in net.named_parameters() if p.requires_grad}
-    weights = {name: kept(p) for name, p in trained.items()}
-    moments = {name: {key: kept(x) for key, x in optimizer.state.get(p, {}).items()} for name, p in trained.items()}
-    exported = {name: tensor for name, tensor in model.tensors(net) if first}
-    adapter = dict(lora.tensors(net))
+def save(run: Path, team: Team, step: int) -> None:
+    """Write all the learners' state, and the best as the model. Every process calls this, to gather the shards."""
+    best = team.best(step)[0]
+    agent, args, first = best.agent, best.args, distributed.RANK == 0
+    states = [learner.state(keep=first) for learner in team.learners]
+    exported = {name: tensor for name, tensor in model.tensors(agent.model) if first}
+    adapter = dict(lora.tensors(agent.model))
     if not first:
         return
 
     def write_model(folder: Path) -> None:
-        model.save(net.config, exported, folder)
+        model.save(agent.model.config, exported, folder)
         agent.prompter.chat.save(folder)
 
     logs = {}
@@ -100,7 +93,7 @@ def save(run: Path, agent: Agent, optimizer: torch.optim.Optimizer, step: int, s
         with (run / name).open("ab") as file:
             os.fsync(file.fileno())
             logs[name] = file.tell()
-    state = {"step": step, "stats": stats, "logs": logs, "weights": weights, "moments": moments}
+    state = {"step": step, "logs": logs, "leader": team.leader, "others": states[1:]} | states[0]
     try:
         # The state goes last. If it says a step was saved, then so was that step's model.
         runs.replace(run / "model", write_model)
@@ -111,10 +104,10 @@ def save(run: Path, agent: Agent, optimizer: torch.optim.Optimizer, step: int, s
         raise UserError(f"could not save step {step} ({error}): free some disk space, then --resume {run}") from error
 
 
-def restore(run: Path, net: model.Transformer, optimizer: torch.optim.Optimizer, args: Args) -> tuple[int, Stats]:
-    """Load the last checkpoint, if there is one, and drop log lines that were written after it."""
+def restore(run: Path, team: Team, args: Args) -> int:
+    """Load the last checkpoint, if there is one, and drop log lines that were written after it. Returns its step."""
     path = run / "state.pt"
-    state: dict = {"step": 0, "stats": {}, "logs": dict.fromkeys(runs.LOGS, 0), "weights": {}}
+    state: dict = {"step": 0, "logs": dict.fromkeys(runs.LOGS, 0)}
     if path.exists():
         try:
             state = torch.load(path, "cpu", weights_only=True, mmap=True)
@@ -123,14 +116,13 @@ def restore(run: Path, net: model.Transformer, optimizer: torch.optim.Optimizer,
     elif (run / runs.LOGS[0]).exists() and (run / runs.LOGS[0]).stat().st_size:
         raise UserError(f"{path} is missing: restore it, or start anew with --model {run / 'model'}")
     require(state["step"] <= args.steps, f"{run} is at step {state['step']} already: give a larger --steps")
-    for name, value in state["weights"].items():
-        p = net.get_parameter(name)
-        p.detach().copy_(distributed.like(value, p))
-        for key, x in state["moments"][name].items():
-            optimizer.state[p][key] = distributed.like(x, p) if x.ndim else x.to(p.device, copy=True)
+    if path.exists():
+        team.leader = state.get("leader", 0)
+        for learner, own in zip(team.learners, [state, *state.get("others", [])], strict=True):
+            learner.load(own)
     if distributed.RANK == 0:
         runs.write_config(run, asdict(args))
         for name, size in state["logs"].items():
             with (run / name).open("ab") as file:
                 file.truncate(min(size, file.tell()))
-    return state["step"], state["stats"]
+    return state["step"]

@@ -17,6 +17,9 @@ import own_game
 from errors import require
 
 BLANK = "..."  # in a turn's only action, as in `search[...]`, it stands for words of the model's own
+# Given LIVE as its opponent, a game with `other_side` yields WAIT at the opponent's turn, and is sent its action.
+LIVE: Any = "live"
+WAIT: Any = "wait"
 Split = Literal["train", "test", "all"]
 
 
@@ -62,14 +65,17 @@ class Game:
     play: Callable[[Any, int, int, Luck], Episode]  # of an opponent, a seat, a deal and luck
     OPPONENTS: dict[str, Any] = field(default_factory=dict)  # by name; in a one-player game, classes of tasks
     HELD_OUT: tuple[str, ...] = ()  # the names that `pool` never gives
+    VALIDATION: tuple[str, ...] = ()  # others, which choose among learners
     WEIGHTS: dict[str, float] = field(default_factory=dict)  # in the pool, where they are not 1
     UNIT: str = "reward"
     SEATS: int = 1
     DEALS: int = 1  # a deal is a number that fixes the cards or the level
+    FORM: tuple[str, ...] = ()  # under --form, the lines that a reflection is chosen among
+    other_side: Callable[[int], int] | None = None  # a deal as the opponent sees it
 
     def pool(self, size: int) -> list[str]:
         """The names of at most `size` distinct opponents."""
-        return [name for name in self.OPPONENTS if name not in self.HELD_OUT][:size]
+        return [name for name in self.OPPONENTS if name not in (*self.HELD_OUT, *self.VALIDATION)][:size]
 
     def opponent(self, name: str) -> Any:
         """The plain data that a name stands for, which `play` is given."""
@@ -102,15 +108,19 @@ def belongs(level: object, deal: int, one_in: int = 8) -> bool:
     return (zlib.crc32(repr(level).encode()) % one_in == 0) == (deal % 2 == 1)
 
 
+def is_file(env: str) -> bool:
+    return env.endswith(".py")
+
+
 def same_game(a: str, b: str) -> bool:
     """One file in place of another is taken to be the same game, moved or edited."""
-    return a == b or (a.endswith(".py") and b.endswith(".py"))
+    return a == b or (is_file(a) and is_file(b))
 
 
 @cache
 def definitions(env: str) -> dict[str, Any]:
     """What a game's file defines."""
-    if env.endswith(".py"):
+    if is_file(env):
         return own_game.run(Path(env))
     known = [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent / "games")])]
     require(env in known, f"--env {env} is not a game: choose from {', '.join(known)}, or give a .py file")
@@ -124,7 +134,7 @@ def load(env: str, levels: Path | None = None, data: Path | None = None) -> Game
     for flag, path in (("levels", levels), ("data", data)):
         require(not path or f"from_{flag}" in names, f"--env {env} does not read --{flag}: leave it out")
         if f"from_{flag}" in names:
-            with own_game.blaming(Path(env)) if env.endswith(".py") else nullcontext():
+            with own_game.blaming(Path(env)) if is_file(env) else nullcontext():
                 names = names | (names[f"from_{flag}"](path) or {})
     game = Game(**{each.name: names[each.name] for each in fields(Game) if each.name in names})
     methods = ("pool", "opponent", "deals", "yardsticks")
@@ -140,6 +150,14 @@ def advance(generator: Generator[Any, Any, Any], value: Any) -> Any:
         return stop.value
 
 
+def random_play(episode: Episode, rng: random.Random) -> Iterator[Ask | End]:
+    action = None
+    while isinstance(seen := advance(episode, action), Ask):
+        yield seen
+        action = rng.choice(seen.actions).replace(BLANK, seen.text)
+    yield seen
+
+
 def sample_texts(game: Game, episodes: int = 200) -> Iterator[str]:
     """What a random player reads and writes: the tiny model's vocabulary."""
     luck, opponents = Luck(0), [game.opponent(name) for name in game.pool(8)]
@@ -147,8 +165,8 @@ def sample_texts(game: Game, episodes: int = 200) -> Iterator[str]:
     yield game.RULES
     for i in range(episodes):
         opponent, deals = tasks[i % len(tasks)]
-        episode, action = game.play(opponent, luck.below(game.SEATS), deals[luck.below(len(deals))], luck), None
-        while isinstance(seen := advance(episode, action), Ask):
-            yield from (seen.text, seen.view, *(f" {action}" for action in seen.actions))
-            action = luck.random.choice(seen.actions).replace(BLANK, seen.text)
-        yield seen.text
+        episode = game.play(opponent, luck.below(game.SEATS), deals[luck.below(len(deals))], luck)
+        for seen in random_play(episode, luck.random):
+            yield seen.text
+            if isinstance(seen, Ask):
+                yield from (seen.view, *(f" {action}" for action in seen.actions))

@@ -6,32 +6,33 @@ turn of luck. Anything else is sampled, on tasks that depend on the pool and not
 
 from __future__ import annotations
 
-import math
 import random
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
-from statistics import NormalDist
 from typing import TYPE_CHECKING, Any, Literal
 
 import cli
 import envs
 import population
+import presets
 import runs
-from errors import one_line, printable, require
+import summary
+from errors import one_line, require
 from population import Member, Task
 
 if TYPE_CHECKING:
     from agent import Agent
-    from rollout import MetaEpisode, Policy
+    from prefix import Ids
+    from prompts import Prompter
+    from rollout import MetaEpisode, Play, Policy
+    from summary import Weighted
     from train import Args
 
-    Weighted = list[tuple[MetaEpisode, float]]
-
 MOST_BRANCHES = 10_000  # meta-episodes, past which sampling replaces enumeration
-Z = NormalDist().inv_cdf(0.975)
 
 
 @dataclass(frozen=True)
@@ -50,12 +51,12 @@ class EvalArgs:
     """The folder of WebShop's or ALFWorld's files."""
     split: Literal["test", "train", "all"] | None = None
     """Which deals to play, in a game that holds some out: test, or all of a --levels file that was not trained on."""
-    preset: Literal["paper"] | None = None
-    """With --model: the paper's settings."""
+    preset: presets.Name | None = None
+    """With --model: the paper's settings, or a baseline's."""
     pop_size: int | None = None
     """How many of the game's opponents to play."""
     opponents: tuple[str, ...] = ()
-    """Names or specs to play, in place of the training and held-out pools."""
+    """Names, specs or `run:FOLDER` to play, in place of the training and held-out pools."""
     weights: tuple[float, ...] = ()
     """How much each opponent counts."""
     seat: Literal["both", "first", "second"] | None = None
@@ -64,6 +65,10 @@ class EvalArgs:
     """Whether each episode replays the same deal."""
     episodes: int | None = None
     """Episodes in a meta-episode."""
+    switch_at: int | None = None
+    """From this episode on, another member of the pool takes over unannounced; 0 is never."""
+    test_reflections: bool = False
+    """Measure again with the reflections blanked, and with them swapped between tasks."""
     memory: Literal["both", "reflections", "history", "none"] | None = None
     """What crosses episodes."""
     stop_at_success: bool = False
@@ -132,10 +137,32 @@ class Branch(envs.Luck):
         raise TooManyBranches
 
 
-def enumerated(game: envs.Game, pool: list[Member], agent: Agent, policy: Policy, args: Args) -> Weighted | None:
-    """Every meta-episode that a deterministic policy can play, with its chance; None if there are too many."""
-    from rollout import drive, meta_episode
+@dataclass
+class Trial:
+    """A policy and a pool to measure it on."""
 
+    game: envs.Game
+    pool: list[Member]
+    prompter: Prompter
+    policy: Policy
+    args: Args
+    lessons: Callable[[Task, envs.Luck], list[Ids]] = lambda _task, _luck: []  # in place of the model's own
+
+    def start(self, task: Task, luck: envs.Luck, seed: int = 0, reflection_seed: int = 0) -> Play:
+        from rollout import MetaEpisode, meta_episode
+
+        if self.args.switch_at:
+            others = population.successors(task, self.pool)
+            task = task._replace(successor=others[luck.pick([member.weight for member in others])])
+        meta = MetaEpisode(task, lessons=self.lessons(task, luck))
+        return meta_episode(self.game, meta, self.prompter, luck, seed, reflection_seed)
+
+
+def enumerated(trial: Trial) -> Weighted | None:
+    """Every meta-episode that a deterministic policy can play, with its chance; None if there are too many."""
+    from rollout import drive
+
+    game, pool, args = trial.game, trial.pool, trial.args
     seats = population.seats(game, args.seat)
     most = args.eval_tasks if args.style == "think" else MOST_BRANCHES  # long replies make each branch costly
     if len(seats) * sum(len(member.deals) ** (args.episodes if args.deal == "fresh" else 1) for member in pool) > most:
@@ -144,9 +171,7 @@ def enumerated(game: envs.Game, pool: list[Member], agent: Agent, policy: Policy
     todo = [(task, Branch(())) for task in population.every_task(game, pool, args.seat)]
     while todo:
         try:
-            metas = drive(
-                [meta_episode(game, task, agent.prompter, luck, 0, 0) for task, luck in todo], policy, args.cache_tokens
-            )
+            metas = drive([trial.start(task, luck) for task, luck in todo], trial.policy, args.cache_tokens)
         except TooManyBranches:
             return None
         if len(done) + sum(luck.breadth for _, luck in todo) > most:
@@ -157,21 +182,19 @@ def enumerated(game: envs.Game, pool: list[Member], agent: Agent, policy: Policy
     return done
 
 
-def sampled(game: envs.Game, pool: list[Member], agent: Agent, policy: Policy, args: Args, seed: int) -> Weighted:
+def sampled(trial: Trial, seed: int) -> Weighted:
     import distributed
-    from rollout import drive, meta_episode
+    from rollout import drive
 
-    rng = random.Random(f"eval {seed}")
+    game, pool, args, rng = trial.game, trial.pool, trial.args, random.Random(f"eval {seed}")
     tasks = population.draw_tasks(game, pool, args.seat, args.eval_tasks, rng)
 
     def play(tasks: list[Task]) -> list[MetaEpisode]:
         plays = [
-            meta_episode(
-                game, task, agent.prompter, envs.Luck(rng.getrandbits(62)), rng.getrandbits(62), rng.getrandbits(62)
-            )
+            trial.start(task, envs.Luck(rng.getrandbits(62)), rng.getrandbits(62), rng.getrandbits(62))
             for task in tasks
         ]
-        return distributed.gather(drive(distributed.share(plays), policy, args.cache_tokens))
+        return distributed.gather(drive(distributed.share(plays), trial.policy, args.cache_tokens))
 
     if args.eval_temperature == 0 and game.holds_out_deals and not uses_luck(game, tasks, args):
         # The same play again would only narrow the intervals, so each task is played once.
@@ -185,210 +208,133 @@ def sampled(game: envs.Game, pool: list[Member], agent: Agent, policy: Policy, a
 
 def uses_luck(game: envs.Game, tasks: list[Task], args: Args) -> bool:
     """Whether a task can go two ways, as far as random play of a few shows."""
+    if args.deal == "fresh" or population.rivals(game, args):
+        return True
     luck, chooser = envs.Luck(0), random.Random(0)
-    for member, seat, deal in tasks[:8]:
-        episode, action = game.play(member.opponent, seat, deal, luck), None
-        while isinstance(seen := envs.advance(episode, action), envs.Ask):
-            action = chooser.choice(seen.actions)
-    return args.deal == "fresh" or luck.random.getstate() != envs.Luck(0).random.getstate()
+    for task in tasks[:8]:
+        list(envs.random_play(game.play(task.member.opponent, task.seat, task.deal, luck), chooser))
+    return luck.random.getstate() != envs.Luck(0).random.getstate()
 
 
-def student(n: int) -> float:
-    """The 97.5th percentile of Student's t for n samples, by its series in 1 / (n - 1)."""
-    series = Z + (Z**3 + Z) / (4 * (n - 1)) + (5 * Z**5 + 16 * Z**3 + 3 * Z) / (96 * (n - 1) ** 2)
-    return {2: 12.706, 3: 4.303, 4: 3.182, 5: 2.776}.get(n, series)
+def set_up(agent: Agent, game: envs.Game, pool: list[Member], args: Args) -> Trial:
+    import rivals
+    from generate import Sampler, Sampling
+
+    args = replace(args, episodes=args.eval_episodes or args.episodes)
+    sampler = Sampler(agent.model, Sampling(args.eval_temperature, args.eval_top_k, args.eval_top_p), args.cache_tokens)
+    agent = agent._replace(prompter=agent.prompter.but(episodes=args.episodes))
+    game, policy = rivals.admit(game, sampler, agent, args)
+    return Trial(game, pool, agent.prompter, policy, args)
 
 
-def estimate(
-    values: list[tuple[float, float]], exact: bool, share: bool = False
-) -> tuple[float | None, list[float] | None]:
-    """The mean of (value, weight) pairs and its 95% interval: Wilson's for a `share`, else Student's."""
-    if not values:
-        return None, None
-    total = math.fsum(weight for _, weight in values)
-    mean = math.fsum(value * weight for value, weight in values) / total
-    n = round(total**2 / math.fsum(weight**2 for _, weight in values))  # Kish's: uneven weights count as fewer samples
-    if exact:
-        return mean, [mean, mean]
-    if share:
-        centre, half = mean + Z**2 / (2 * n), Z * math.sqrt(mean * (1 - mean) / n + (Z / (2 * n)) ** 2)
-        return mean, [
-            (centre - half) / (1 + Z**2 / n) if mean else 0.0,
-            (centre + half) / (1 + Z**2 / n) if mean < 1 else 1.0,
-        ]
-    if n == 1:
-        return mean, None
-    half = student(n) * math.sqrt(sum(weight * (value - mean) ** 2 for value, weight in values) / total / (n - 1))
-    return mean, [mean - half, mean + half]
+def measure(trial: Trial, seed: int = 0) -> tuple[dict[str, Any], Weighted]:
+    countable = trial.args.eval_temperature == 0 and not trial.game.holds_out_deals
+    every = enumerated(trial) if countable else None
+    results = every or sampled(trial, seed)
+    return summary.summarise(results, every is not None, trial.game, trial.pool, trial.args), results
 
 
-def figures(results: Weighted, exact: bool, episodes: int) -> dict[str, Any]:
-    def by_episode(value: Callable[[MetaEpisode, int], float]) -> list[list[tuple[float, float]]]:
-        return [[(value(meta, n), w) for meta, w in results if n < len(meta.rewards)] for n in range(episodes)]
+def reflection_test(trial: Trial, results: Weighted, seed: int) -> dict[str, Any]:
+    """Measure with the reflections blanked, then with those that were written in the other tasks of `results`.
 
-    series: dict[str, list[list[tuple[float, float]]]] = {
-        "reward_by_episode": by_episode(lambda meta, n: meta.rewards[n]),
-        "pass_at": [[(any(meta.successes[: n + 1]), w) for meta, w in results] for n in range(episodes)],
-        "success_by_episode": by_episode(lambda meta, n: meta.successes[n]),
-        "lost_by_episode": by_episode(lambda meta, n: meta.rewards[n] < 0 and not meta.successes[n]),
-    }
-    report: dict[str, Any] = {"meta_episodes": len(results)}
-    for name, columns in series.items():
-        pairs = [estimate(column, exact, share=name != "reward_by_episode") for column in columns]
-        report |= {name: [mean for mean, _ in pairs], f"{name}_ci": [interval for _, interval in pairs]}
-    return report
+    Another task has the same seat, another opponent and another deal, wherever there is another.
+    """
+    blanks: list[Ids] = [()] * trial.args.episodes
+    members, deals = ({part(meta.task) for meta, _ in results} for part in (lambda t: t.member.name, lambda t: t.deal))
 
+    @cache
+    def written_elsewhere(task: Task) -> tuple[list[tuple[Ids, ...]], list[float]]:
+        chances: dict[tuple[Ids, ...], float] = {}
+        for meta, weight in results:
+            member, seat, deal, _ = meta.task
+            other = (member.name != task.member.name or len(members) == 1) and (deal != task.deal or len(deals) == 1)
+            if other and seat == task.seat and meta.lessons:
+                chances[tuple(meta.lessons)] = chances.get(tuple(meta.lessons), 0) + weight
+        return list(chances) or [()], list(chances.values()) or [1.0]
 
-def summarise(results: Weighted, exact: bool, game: envs.Game, pool: list[Member], args: Args) -> dict[str, Any]:
-    seats = population.seats(game, args.seat)
+    def swapped(task: Task, luck: envs.Luck) -> list[Ids]:
+        lessons, chances = written_elsewhere(Task(Member(task.member.name, None, 1), task.seat, task.deal))
+        return [*lessons[luck.pick(chances)], *blanks]  # the other may have stopped sooner
 
-    def with_seats(part: Weighted) -> dict[str, Any]:
-        by_seat = grouped(part, lambda task: task.seat)
-        return figures(part, exact, args.episodes) | {
-            "by_seat": {
-                ("first", "second")[seat]: figures(by_seat.get(seat, []), exact, args.episodes) for seat in seats
-            }
-        }
-
-    by_member = grouped(results, lambda task: task.member.name)
-    opponents, weights = [member.opponent for member in pool], [member.weight for member in pool]
-    yardsticks = game.yardsticks(opponents, weights, seats, args.episodes, args.deal == "fresh")
-    report: dict[str, Any] = {"exact": exact} | with_seats(results) | {"yardsticks": yardsticks, "headroom": None}
-    # Those who stop at a success are missing from the last episode, so its mean compares with nothing.
-    if (
-        yardsticks.get("optimal", -math.inf) > yardsticks.get("memoryless", math.inf) + 1e-9
-        and not args.stop_at_success
-    ):
-        gained = report["reward_by_episode"][-1] - yardsticks["memoryless"]
-        report["headroom"] = gained / (yardsticks["optimal"] - yardsticks["memoryless"])
-    actions = [(turn.valid, weight) for meta, weight in results for turn in meta.turns if turn.kind == "action"]
-    return report | {
-        "valid_actions": estimate(list(actions), exact=True)[0],
-        "trimmed_prompts": sum(turn.dropped > 0 for meta, _ in results for turn in meta.turns),
-        "by_opponent": {member.name: with_seats(by_member.get(member.name, [])) for member in pool},
-    }
-
-
-def grouped(results: Weighted, key: Callable[[Task], Any]) -> dict[Any, Weighted]:
-    parts: dict[Any, Weighted] = {}
-    for result in results:
-        parts.setdefault(key(result[0].task), []).append(result)
-    return parts
+    tests = {"blanked": lambda _task, _luck: blanks} | ({"swapped": swapped} if len(members) * len(deals) > 1 else {})
+    return {name: measure(replace(trial, lessons=lessons), seed)[0] for name, lessons in tests.items()}
 
 
 def evaluate(
-    agent: Agent, game: envs.Game, args: Args, trained_on: Sequence[str] | None, seed: int = 0
+    agent: Agent, game: envs.Game, args: Args, trained: Args | None, seed: int = 0
 ) -> tuple[dict[str, Any], Weighted]:
-    """The report on the pool in `args`, and its meta-episodes. Held-out opponents not in `trained_on` play too."""
-    from generate import Sampler, Sampling
-
-    policy = Sampler(agent.model, Sampling(args.eval_temperature, args.eval_top_k, args.eval_top_p), args.cache_tokens)
-
-    def measure(pool: list[Member]) -> tuple[dict[str, Any], Weighted]:
-        countable = args.eval_temperature == 0 and not game.holds_out_deals
-        every = enumerated(game, pool, agent, policy, args) if countable else None
-        results = every or sampled(game, pool, agent, policy, args, seed)
-        return summarise(results, every is not None, game, pool, args), results
-
+    """The report on the pool in `args`, and its meta-episodes. Held-out opponents that `trained` lacks play too."""
     splits: list[envs.Split] = [args.eval_split, "all", "train"]  # nothing may be held out, as with a single level
     split = next(split for split in splits if population.from_args(game, args, split))
-    report, results = measure(population.from_args(game, args, split))
+    trial = set_up(agent, game, population.from_args(game, args, split), args)
+    report, results = measure(trial, seed)
     report["split"] = split if game.holds_out_deals else None
-    if trained_on is not None and (unseen := population.held_out(game, trained_on)):
-        report["held_out"] = measure(unseen)[0]
-    return {"env": args.env, "unit": game.UNIT, "temperature": args.eval_temperature} | report, results
+    if args.test_reflections and trial.prompter.reflects:
+        report |= reflection_test(trial, results, seed)
+    unseen = population.unseen(game, game.HELD_OUT, [*trained.opponents, *trained.join]) if trained else []
+    if len(unseen) > bool(args.switch_at):  # a switch takes two
+        report["held_out"] = measure(replace(trial, pool=unseen), seed)[0]
+    how = {"env": args.env, "unit": game.UNIT, "temperature": args.eval_temperature, "switch_at": args.switch_at}
+    return how | report, results
 
 
-def table(report: dict[str, Any]) -> str:
-    def cells(part: dict[str, Any]) -> list[str]:
-        rewards = zip(part["reward_by_episode"], part["reward_by_episode_ci"], strict=True)
-        passes = zip(part["pass_at"], part["pass_at_ci"], strict=True)
-        return [cell(*pair, "+.3f") for pair in rewards] + [cell(*pair, ".0%") for pair in passes]
+def prepare(given: dict[str, Any]) -> tuple[Args, Args | None]:
+    """Check eval.py's flags. Returns the settings to play under, and those whose pool is not to count as held out."""
+    from train import resolve
 
-    def cell(mean: float | None, interval: list[float] | None, form: str) -> str:
-        if mean is None:
-            return "-"
-        return f"{mean:{form}}" + (
-            f" [{interval[0]:{form}}, {interval[1]:{form}}]" if interval and interval[0] < interval[1] else ""
-        )
+    own = EvalArgs(**given)
+    require((own.run is None) != (own.model is None), "give either --run RUN or --model MODEL")
+    require(not (own.run and own.preset), "--preset goes with --model: --run has its own settings")
+    cli.check_range(own, "tasks episodes", 1)
+    cli.check_range(own, "temperature top_k", 0)
+    cli.check_range(own, "top_p", 0, 1, above=True)
+    renamed = {name: f"eval_{name}" for name in ("episodes", "tasks", "split", "temperature", "top_k", "top_p")}
+    settings = {renamed.get(name, name): x for name, x in given.items() if name not in ("run", "transcripts", "json")}
+    saved = runs.read_config(own.run) if own.run else {}
+    if own.levels and str(own.levels.resolve()) != saved.get("levels"):
+        settings = {"eval_split": "all"} | settings
+    args = resolve(settings | {"device": own.device}, own.run, training=False)
+    if own.split:
+        game = envs.load(args.env, args.levels, args.data)
+        require(population.from_args(game, args, own.split), f"--split {own.split} has no deals for this pool")
+    if own.run:
+        runs.check_has_model(own.run)
+    if own.transcripts:
+        require(own.transcripts.parent.is_dir(), f"--transcripts {own.transcripts}: its folder does not exist")
+        taken = own.transcripts.is_dir() or runs.is_part_of_run(own.transcripts)
+        require(not taken, f"--transcripts {own.transcripts} is a folder or one of a run's files: choose another name")
+    same = envs.same_game(saved.get("env", ""), args.env)
+    pool: dict[str, Any] = {name: saved.get(name, ()) if same else () for name in ("opponents", "join")}
+    return args, None if own.opponents else replace(args, **pool)
 
-    numbers = range(1, len(report["pass_at"]) + 1)
-    blocks = []
-    for title, part in [("pool", report), ("held out", report.get("held_out"))]:
-        if not part:
-            continue
-        rows = [[title, *(f"{report['unit']} {n}" for n in numbers), *(f"Pass@{n}" for n in numbers)]]
-        rows += [[printable(name), *cells(own)] for name, own in part["by_opponent"].items()]
-        if "second" in part["by_seat"]:
-            rows += [[f"{seat} seat", *cells(own)] for seat, own in part["by_seat"].items()]
-        rows += [["all", *cells(part)]] * (len(rows) > 2)
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
-        how = "exact" if part["exact"] else f"{part['meta_episodes']} meta-episodes, 95% intervals"
-        notes = [f"temperature {report['temperature']:g}, {how}"]
-        notes += [f"{part['split']} deals"] if part.get("split") else []
-        notes += [f"{name} {value:+.4f}" for name, value in part["yardsticks"].items()]
-        notes += ["optimal too large to compute"] if part["yardsticks"].keys() == {"memoryless"} else []
-        notes += [f"headroom gained {part['headroom']:.0%}"] if part["headroom"] is not None else []
-        notes += [f"valid actions {part['valid_actions']:.0%}"] if part["valid_actions"] < 1 else []
-        notes += [f"{part['trimmed_prompts']} prompts trimmed to fit"] if part["trimmed_prompts"] else []
-        shares = [
-            f"{word} by episode "
-            + ", ".join(cell(*pair, ".0%") for pair in zip(part[key], part[f"{key}_ci"], strict=True))
-            for word, key in (("won", "success_by_episode"), ("below 0", "lost_by_episode"))
-        ]
-        blocks.append("\n".join([*lines, "; ".join(shares), "; ".join(notes)]))
-    return "\n\n".join(blocks)
+
+def run(given: dict[str, Any]) -> dict[str, Any]:
+    """Do what eval.py's flags ask, and return the report."""
+    own, (args, trained) = EvalArgs(**given), prepare(given)
+
+    import agent as agents
+    from rollout import transcript
+
+    game = envs.load(args.env, args.levels, args.data)
+    agent = agents.load(str(own.run / "model") if own.run else args.model, game, args)
+    report, results = evaluate(agent, game, args, trained, own.seed)
+    if own.transcripts:
+        total = sum(weight for _, weight in results)
+        lines = [runs.to_json(transcript(meta, agent.prompter.chat) | {"weight": w / total}) for meta, w in results]
+        own.transcripts.write_text("\n".join(lines) + "\n")
+    if own.run:
+        try:
+            runs.write_json(own.run / "eval.json", report)
+        except OSError as error:  # someone else's run can still be measured
+            print(f"eval.json was not updated: {error}", file=sys.stderr)
+    return report
 
 
 def main() -> None:
-    from train import resolve
-
     with one_line():
         given = cli.given(EvalArgs)
-        own = EvalArgs(**given)
-        require((own.run is None) != (own.model is None), "give either --run RUN or --model MODEL")
-        require(not (own.run and own.preset), "--preset goes with --model: --run has its own settings")
-        cli.check_range(own, "tasks", 1)
-        cli.check_range(own, "temperature top_k", 0)
-        cli.check_range(own, "top_p", 0, 1, above=True)
-        renamed = {name: f"eval_{name}" for name in ("tasks", "split", "temperature", "top_k", "top_p")}
-        settings = {
-            renamed.get(name, name): x for name, x in given.items() if name not in ("run", "transcripts", "json")
-        }
-        trained = runs.read_config(own.run) if own.run else {}
-        if own.levels and str(own.levels.resolve()) != trained.get("levels"):
-            settings = {"eval_split": "all"} | settings
-        args = resolve(settings | {"device": own.device}, own.run)
-        game = envs.load(args.env, args.levels, args.data)
-        trained_on = trained.get("opponents", ()) if envs.same_game(trained.get("env", ""), args.env) else ()
-        if own.split:
-            require(population.from_args(game, args, own.split), f"--split {own.split} has no deals for this pool")
-        if own.run:
-            require((own.run / "model").is_dir(), f"{own.run} has no saved model yet: train it with --resume {own.run}")
-        if own.transcripts:
-            require(own.transcripts.parent.is_dir(), f"--transcripts {own.transcripts}: its folder does not exist")
-            taken = own.transcripts.is_dir() or runs.is_part_of_run(own.transcripts)
-            require(
-                not taken,
-                f"--transcripts {own.transcripts} is a folder or one of a run's own files: choose another name",
-            )
-
-        import agent as agents
-        from rollout import transcript
-
-        agent = agents.load(str(own.run / "model") if own.run else args.model, game, args)
-        report, results = evaluate(agent, game, args, None if own.opponents else trained_on, own.seed)
-        print(runs.to_json(report) if own.json else table(report))
-        if own.transcripts:
-            total = sum(weight for _, weight in results)
-            lines = [runs.to_json(transcript(meta, agent.prompter.chat) | {"weight": w / total}) for meta, w in results]
-            own.transcripts.write_text("\n".join(lines) + "\n")
-        if own.run:
-            try:
-                runs.write_json(own.run / "eval.json", report)
-            except OSError as error:  # someone else's run can still be measured
-                print(f"eval.json was not updated: {error}", file=sys.stderr)
+        report = run(given)
+        print(runs.to_json(report) if given.get("json") else summary.table(report))
 
 
 if __name__ == "__main__":

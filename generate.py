@@ -37,6 +37,7 @@ class Request(NamedTuple):
     limit: int = 0
     stop: frozenset[int] = frozenset()
     choices: tuple[Ids, ...] = ()  # none may be a prefix of another
+    player: str = ""  # who is to answer, if it is an opponent's model and not the agent; see rivals.py
 
 
 class Reply(NamedTuple):

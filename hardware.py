@@ -1,8 +1,11 @@
 """Choosing a device and a dtype for the machine, and seeing early that a run will not fit in it."""
 
 import ctypes
+import gc
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -37,6 +40,16 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(-1, -1)  # M_TRIM_THRESHOLD: never
         mallopt(-3, 2**30)  # M_MMAP_THRESHOLD
+
+
+@contextmanager
+def settled_heap() -> Iterator[None]:
+    """Keep Python's collector from walking all of torch and transformers again, which is a tenth of a tiny step."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def memory(device: torch.device) -> int | None:

@@ -40,6 +40,7 @@ class Targets(NamedTuple):
     sampled: Tensor  # log-probability
     advantage: Tensor
     weight: Tensor
+    explore: Tensor  # its share of the exploration budget
 
 
 def clipped_loss(log_ratio: Tensor, advantage: Tensor, clip: float, dual_clip: float) -> Tensor:
@@ -69,7 +70,7 @@ def token_losses(
         legal = t.legal >= 0
         logp = logp.masked_fill(~legal, 0)
         # KL(uniform, policy), up to a constant. Unlike entropy's, its gradient lasts when the policy is sure.
-        loss = loss - explore * (logp.sum(1) / legal.sum(1))[t.row]
+        loss = loss - explore * t.explore * (logp.sum(1) / legal.sum(1))[t.row]
     elif args.style == "think":  # free text has no legal set, so its two likeliest tokens stand in
         loss = loss - explore * logp.topk(2).values.mean(1)[t.row]
     if args.entropy:
@@ -97,16 +98,16 @@ def lay_out(turns: list[Turn], model: Transformer, args: Args) -> tuple[Tree, li
     """Put turns in a tree, and their targets in chunks whose logits are small enough to hold."""
     tree, device = Tree(), model.device
     spans = []
-    at: dict[tuple[int, Ids], list[tuple[int, float, float, float]]] = {}
+    at: dict[tuple[int, Ids], list[tuple[float, ...]]] = {}
     for turn in turns:
         span = tree.add(context(turn))
         if span.start < len(span.path):
             spans.append(span)
-        weight = args.reflection_weight if turn.kind == "reflection" else 1.0
+        weights = (args.reflection_weight, args.form_explore) if turn.kind == "reflection" else (1.0, 1.0)
         nodes, (ids, logprobs) = span.path[len(turn.prompt) - 1 :].tolist(), turn.reply
         for i, legal in decisions(turn):
             column = legal.index(ids[i]) if legal else ids[i]
-            at.setdefault((nodes[i], legal), []).append((column, logprobs[i], turn.advantage, weight))
+            at.setdefault((nodes[i], legal), []).append((column, logprobs[i], turn.advantage, *weights))
 
     def chunks(keys: list[tuple[int, Ids]], width: int) -> Iterator[Targets]:
         size = max(1, LOGITS_AT_ONCE[device.type] // width)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import re
 from collections.abc import Sequence
 from itertools import product
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -19,6 +20,13 @@ class Member(NamedTuple):
     opponent: Any
     weight: float  # a pool's weights sum to 1
     deals: Sequence[int] = range(1)  # that it may be played on
+    stakes: float = 1.0  # multiplies its rewards in the returns
+
+
+class Rival(NamedTuple):
+    """An opponent that is a language model: `run:FOLDER`, or `self`, `self-2` and so on. See rivals.py."""
+
+    name: str
 
 
 class Task(NamedTuple):
@@ -27,6 +35,14 @@ class Task(NamedTuple):
     member: Member
     seat: int
     deal: int
+    successor: Member | None = None  # under --switch-at, who takes over
+
+
+def opponent(game: Game, name: str) -> Any:
+    if name in game.OPPONENTS or not re.fullmatch(r"run:.+|self(-[2-9])?", name):
+        return game.opponent(name)
+    require(game.other_side, f"the opponent {name} is a model, which needs a two-player game that defines other_side")
+    return Rival(name)
 
 
 def make_pool(game: Game, names: Sequence[str], weights: Sequence[float] = (), split: Split = "train") -> list[Member]:
@@ -37,23 +53,58 @@ def make_pool(game: Game, names: Sequence[str], weights: Sequence[float] = (), s
     )
     distinct: dict[str, Member] = {}
     for name, weight in zip(names, weights, strict=True):
-        opponent = game.opponent(name)
-        member = Member(name, opponent, weight, game.deals(opponent, split))
-        twin = distinct.setdefault(repr(opponent), member)
+        played = opponent(game, name)
+        member = Member(name, played, weight, game.deals(played, split))
+        twin = distinct.setdefault(repr(played), member)
         require(twin is member, f"the opponents {twin.name} and {name} are the same: name it once and use --weights")
-    pool = [member for member in distinct.values() if member.deals]
+    return weighed([member for member in distinct.values() if member.deals])
+
+
+def weighed(pool: list[Member]) -> list[Member]:
     total = sum(member.weight for member in pool)
     return [member._replace(weight=member.weight / total) for member in pool]
 
 
+def names(game: Game, args: Args) -> list[str]:
+    return [*(args.opponents or game.pool(args.pop_size)), *args.join]
+
+
+def rivals(game: Game, args: Args) -> list[str]:
+    return [name for name in (*args.opponents, *args.join) if isinstance(opponent(game, name), Rival)]
+
+
 def from_args(game: Game, args: Args, split: Split = "train") -> list[Member]:
-    return make_pool(game, args.opponents or game.pool(args.pop_size), args.weights, split)
+    return make_pool(game, names(game, args), args.weights, split)
 
 
-def held_out(game: Game, trained_on: Sequence[str]) -> list[Member]:
-    """The game's held-out opponents, less any that the user chose to train on."""
-    names = [name for name in game.HELD_OUT if game.opponent(name) not in map(game.opponent, trained_on)]
-    return make_pool(game, names, split="test")
+def training(game: Game, args: Args) -> list[Member]:
+    """The pool as training meets it. Evaluation meets it balanced and whole, so that variants compare."""
+    stakes = dict(zip(names(game, args), args.stakes, strict=False))
+    pool = [member._replace(stakes=stakes.get(member.name, 1.0)) for member in from_args(game, args)]
+    if args.learners > 1 and game.holds_out_deals:
+        pool = [member._replace(deals=member.deals[kept_back(member) :]) for member in pool]
+    if args.pool == "skewed":
+        return weighed([member._replace(weight=1 / (len(pool) - i) ** 2) for i, member in enumerate(pool)])
+    return weighed(pool[:1]) if args.pool == "fixed" else pool
+
+
+def kept_back(member: Member) -> int:
+    """How many of its training deals are for validation, in a game that holds out deals."""
+    return min(len(member.deals) // 5, 1024)
+
+
+def validation(game: Game, args: Args) -> list[Member]:
+    """What chooses among learners. It is neither trained on nor part of the final test."""
+    if game.holds_out_deals:
+        pool = from_args(game, args)
+        return weighed([member._replace(deals=member.deals[:n]) for member in pool if (n := kept_back(member))])
+    return unseen(game, game.VALIDATION, [*names(game, args), *game.HELD_OUT])
+
+
+def unseen(game: Game, candidates: Sequence[str], seen: Sequence[str]) -> list[Member]:
+    """The candidates, less any that were `seen` under any name."""
+    used = [opponent(game, name) for name in seen]
+    return make_pool(game, [name for name in candidates if game.opponent(name) not in used], split="test")
 
 
 def seats(game: Game, choice: str) -> list[int]:
@@ -81,3 +132,29 @@ def draw_tasks(game: Game, pool: list[Member], seat: str, count: int, rng: rando
         reach += task.member.weight * count / (len(places) * len(drawn[task.member.deals]))
         tasks += [task] * (int(reach) - len(tasks))
     return (tasks + deck[-1:])[:count]  # rounding can leave the last point just past the end
+
+
+def successors(task: Task, pool: list[Member]) -> list[Member]:
+    """Who may take over under --switch-at, with their chances as weights."""
+    return weighed([member for member in pool if member.name != task.member.name])
+
+
+def pick(pool: list[Member], rng: random.Random) -> Member:
+    return rng.choices(pool, [member.weight for member in pool])[0]
+
+
+def draw_groups(game: Game, args: Args, rng: random.Random) -> list[list[Task]]:
+    """A step's tasks. Those of a group are all the same, unless --mixed-groups gives each its own member."""
+    pool = training(game, args)
+
+    def varied(task: Task) -> Task:
+        member = pick(pool, rng)
+        return Task(member, task.seat, task.deal if task.deal in member.deals else rng.choice(member.deals))
+
+    def switching(task: Task) -> Task:
+        return task._replace(successor=pick(successors(task, pool), rng)) if args.switch_at else task
+
+    tasks = draw_tasks(game, pool, args.seat, args.groups, rng)
+    if args.mixed_groups:
+        return [[switching(varied(task)) for _ in range(args.group_size)] for task in tasks]
+    return [[switching(task)] * args.group_size for task in tasks]

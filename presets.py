@@ -1,8 +1,20 @@
 """Defaults that differ from those in train.py, by the flag that brings them in. A game's own are in its file."""
 
-from typing import Any
+from typing import Any, Literal
 
 import envs
+
+Name = Literal["paper", "mage", "react", "reflexion", "grpo", "gigpo", "lamer"]
+# The method as train.py has it, for a game whose own defaults depart from it. Each baseline is a change to this.
+MAGE = {"memory": "both", "returns": "differential", "gamma_step": 0.95, "gamma_traj": 0.6, "success_only": False}
+MAGE |= {"estimator": "gigpo", "anchor": "episode"}
+BASELINES: dict[str, dict[str, Any]] = {  # no flag may override these
+    "react": {"steps": 0, "memory": "none"},
+    "reflexion": {"steps": 0, "memory": "reflections"},
+    "grpo": {"episodes": 1, "memory": "none", "estimator": "grpo"},
+    "gigpo": {"episodes": 1, "memory": "none", "estimator": "gigpo"},
+    "lamer": {"returns": "cumulative"},
+}
 
 THINK = {  # few, long and all different, so there is little to gain from sharing dice
     "groups": 8,
@@ -13,7 +25,9 @@ THINK = {  # few, long and all different, so there is little to gain from sharin
     "reflection_weight": 1.0,
     "eval_tasks": 96,
 }
-REFLECTIONS_ONLY = {"reflection_draws": 4, "reflection_weight": 1.0}  # all else that is learned depends on them
+REFLECTIONS_ONLY = {"reflection_draws": 4, "reflection_weight": 1.0, "test_reflections": True}
+WITH_FORM = {"form": True, "reflection_draws": 2, "steps": 40, "decay_steps": 40}
+TINY_WITH_FORM = {"reflection_draws": 0, "form_explore": 0.3, "groups": 48, "steps": 400, "decay_steps": 400}
 TINY = {"steps": 150, "decay_steps": 150, "lr": 1e-3, "reflection_draws": 2, "token_budget": 16384}
 PAPER = {
     "model": "Qwen/Qwen3-4B",
@@ -62,12 +76,23 @@ def whole_pool(env: str) -> dict[str, Any]:
 
 def defaults(given: dict[str, Any], env: str) -> dict[str, Any]:
     """Later layers win."""
-    game = envs.definitions(env)
-    layers: list[tuple[str, str, dict[str, Any]]] = [
-        ("model", "tiny", TINY | game.get("TINY", {})),
-        ("memory", "reflections", REFLECTIONS_ONLY),
-        ("style", "think", THINK),
-        ("preset", "paper", PAPER | game.get("PAPER", {})),
+    game, tiny, preset = envs.definitions(env), given.get("model") == "tiny", given.get("preset")
+    only_reflections = given.get("memory") == "reflections"
+    layers: list[tuple[object, dict[str, Any]]] = [
+        (True, whole_pool(env) | game.get("DEFAULTS", {})),
+        (tiny, TINY | game.get("TINY", {})),
+        (only_reflections, REFLECTIONS_ONLY),
+        (only_reflections and uses_form(given, game), WITH_FORM | (TINY_WITH_FORM if tiny else {})),
+        (given.get("deal") == "fresh" and tiny, game.get("TINY_FRESH", {})),
+        (given.get("style") == "think", THINK),
+        (preset == "paper", PAPER | game.get("PAPER", {})),
+        (preset in ("mage", *BASELINES), MAGE | BASELINES.get(preset or "", {})),
+        (given.get("mixed_groups"), {"norm": "global"}),
+        (given.get("learners", 1) > 1 and not tiny, {"lora": 16, "lr": 5e-4}),
     ]
-    chosen = {name: x for flag, value, layer in layers if given.get(flag) == value for name, x in layer.items()}
-    return whole_pool(env) | game.get("DEFAULTS", {}) | chosen
+    return {name: x for applies, layer in layers if applies for name, x in layer.items()}
+
+
+def uses_form(given: dict[str, Any], game: dict[str, Any]) -> bool:
+    chooses = given.get("style") != "think" and given.get("preset") != "paper"
+    return given.get("form", bool(game.get("FORM")) and chooses and "reflection_tokens" not in given)

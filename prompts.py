@@ -15,8 +15,10 @@ Prompts are joined from token ids, so that what the model wrote is not tokenised
 from __future__ import annotations
 
 import re
+from copy import copy
+from dataclasses import replace
 from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from envs import BLANK, Ask, End
 from errors import require
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
     from train import Args
 
 LESSON = " Lesson:"
+REPEAT = " I repeat:"  # heads a form, because after these words a pretrained model quotes what it saw
 ACT = " ...\n\nThink briefly, then answer with {}."
 ACT_AMONG = "one of these between <action> and </action>: {}"  # when there are too many to tag each
 BLANK_TOKENS = 24  # the most that the choose style writes into a blank
@@ -53,6 +56,7 @@ def result(end: End) -> str:
 class Prompter:
     def __init__(self, chat: Chat, rules: str, args: Args, context: int) -> None:
         self.chat, self.args, self.think = chat, args, args.style == "think"
+        self.label = chat.encode(REPEAT if args.form else LESSON)
         self.head = (
             chat.before + chat.encode(rules + "\n" if self.think else rules) + (() if self.think else chat.after)
         )
@@ -63,12 +67,22 @@ class Prompter:
         require(fits, f"the rules take {len(self.head)} tokens, over the limit of {self.limit}: raise --prompt-tokens")
         self.choices = lru_cache(4096)(self.encode_choices)
 
+    @property
+    def reflects(self) -> bool:
+        return self.args.memory in ("both", "reflections")
+
+    def but(self, **changes: Any) -> Prompter:
+        """The same, with other settings for a meta-episode, such as its `episodes` or its `memory`."""
+        other = copy(self)
+        other.args = replace(self.args, **changes)
+        return other
+
     def heading(self, episode: int) -> Ids:
         return self.chat.encode(f"\n{1 if self.args.memory == 'none' else episode + 1}.")
 
     def remembered(self, record: Record) -> Ids:
         facts = record.facts if self.args.memory in ("both", "history") else ()
-        lesson = self.chat.encode(LESSON) + record.lesson if self.args.memory in ("both", "reflections") else ()
+        lesson = self.label + record.lesson if self.reflects else ()
         return record.heading + facts + lesson
 
     def prompt(self, memory: list[Ids], episode: int, log: list[Ids], ask: Ask | None) -> tuple[Ids, int]:
@@ -82,7 +96,7 @@ class Prompter:
         elif ask:
             parts[-1] = encode(ask.view) + parts[-1] + (encode(f" {blank[0]}") if (blank := around_blank(ask)) else ())
         else:
-            parts.append(encode(LESSON))
+            parts.append(self.label)
         while (size := len(self.head) + sum(map(len, parts))) > self.limit:
             can_drop = dropped < len(memory) + max(0, len(log) - 2)
             require(can_drop, f"the rules and a turn take {size} tokens, over {self.limit}: raise --prompt-tokens")

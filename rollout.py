@@ -12,7 +12,7 @@ from collections.abc import Callable, Generator, Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from envs import Ask, Game, Luck, advance
+from envs import Ask, End, Game, Luck, advance
 from errors import require
 from generate import Reply, Request
 from population import Task
@@ -21,7 +21,6 @@ from prompts import BLANK_TOKENS, Prompter, Record, around_blank, read_action, r
 
 if TYPE_CHECKING:
     from chat import Chat
-    from train import Args
 
 
 @dataclass(slots=True)
@@ -35,6 +34,7 @@ class Turn:
     valid: bool = True
     penalty: float = 0.0
     dropped: int = 0  # parts of the memory that did not fit in the prompt
+    quotes: bool | None = None  # of a form: whether its line is in the episode's log, and so is true
     advantage: float = 0.0
 
     @property
@@ -49,41 +49,53 @@ class MetaEpisode:
     rewards: list[float] = field(default_factory=list)
     successes: list[bool] = field(default_factory=list)
     turns: list[Turn] = field(default_factory=list)
+    logs: list[Ids] = field(default_factory=list)  # of each episode, as the agent saw it
+    lessons: list[Ids] = field(default_factory=list)  # what is remembered of each reflection
 
 
 Play = Generator[Request, Reply, MetaEpisode]
 Policy = Callable[[list[Request]], list[Reply]]
 
 
-def meta_episode(game: Game, task: Task, prompter: Prompter, luck: Luck, seed: int, reflection_seed: int) -> Play:
-    args, meta, deal = prompter.args, MetaEpisode(task), task.deal
+def meta_episode(
+    game: Game, meta: MetaEpisode, prompter: Prompter, luck: Luck, seed: int, reflection_seed: int
+) -> Play:
+    """Play `meta.task`, and fill in the rest of `meta`. Lessons that it holds already replace the model's own."""
+    args, (member, seat, deal, successor) = prompter.args, meta.task
     memory: list[Ids] = []
     for n in range(args.episodes):
+        if successor and n + 1 == args.switch_at:
+            member = successor
         if n and args.deal == "fresh":
-            deal = task.member.deals[luck.below(len(task.member.deals))]
-        episode, action, log = game.play(task.member.opponent, task.seat, deal, luck), None, []
-        while isinstance(seen := advance(episode, action), Ask):
+            deal = member.deals[luck.below(len(member.deals))]
+        episode, log = game.play(member.opponent, seat, deal, luck), []
+        seen = advance(episode, None)
+        while not isinstance(seen, End):
+            if not isinstance(seen, Ask):  # the opponent is a model too, and needs a reply
+                seen = advance(episode, (yield seen))
+                continue
             log.append(prompter.chat.encode(seen.text))
             turn = Turn("action", n, anchor=(seen.text, seen.view) if seen.anchor is None else seen.anchor)
             turn.prompt, turn.dropped = prompter.prompt(memory, n, log, seen)
             action, words = yield from act(turn, seen, prompter, seed + len(meta.turns))
             log[-1] += words
             meta.turns.append(turn)
+            seen = advance(episode, action)
         require(math.isfinite(seen.reward), f"--env {args.env} paid {seen.reward}: a reward must be finite")
+        log.append(prompter.chat.encode(result(seen)))
+        meta.logs.append(sum(log, ()))
         meta.rewards.append(float(seen.reward))
         meta.successes.append(bool(seen.success))
         if n == args.episodes - 1 or (args.stop_at_success and seen.success):
             break
 
-        log.append(prompter.chat.encode(result(seen)))
-        lesson: Ids = ()
-        if args.memory in ("both", "reflections"):
+        if prompter.reflects and len(meta.lessons) == n:
             turn = Turn("reflection", n)
             turn.prompt, turn.dropped = prompter.prompt(memory, n, log, None)
-            lesson = yield from reflect(turn, prompter, reflection_seed + n)
+            meta.lessons.append((yield from reflect(turn, game, meta.logs[n], prompter, reflection_seed + n)))
             meta.turns.append(turn)
         if args.memory != "none":
-            record = Record(prompter.heading(n), sum(log, ()), lesson)
+            record = Record(prompter.heading(n), meta.logs[n], meta.lessons[n] if prompter.reflects else ())
             memory = [*memory, prompter.remembered(record)][-args.memory_size :]
     return meta
 
@@ -104,13 +116,18 @@ def act(turn: Turn, ask: Ask, prompter: Prompter, seed: int) -> Generator[Reques
     return ask.actions[turn.choices.index(turn.reply.ids)], turn.reply.ids
 
 
-def reflect(turn: Turn, prompter: Prompter, seed: int) -> Generator[Request, Reply, Ids]:
+def reflect(turn: Turn, game: Game, log: Ids, prompter: Prompter, seed: int) -> Generator[Request, Reply, Ids]:
     """The tokens to remember."""
     if prompter.think:
         text = yield from think(turn, "reflection", prompter, seed)
         if text is None:
             turn.valid, turn.penalty = False, turn.penalty + prompter.args.invalid_cost
         return prompter.chat.encode(f" {text}") if text else ()
+    if prompter.args.form:
+        turn.choices = prompter.choices(tuple(game.FORM))
+        turn.reply = yield Request(turn.prompt, seed, choices=turn.choices)
+        turn.quotes = game.FORM[turn.choices.index(turn.reply.ids)] in prompter.chat.decode(log)
+        return turn.reply.ids
     return (yield from few_words(turn, seed, prompter.args.reflection_tokens, prompter.chat.stops("")))
 
 
@@ -141,19 +158,22 @@ def drive(plays: list[Play], policy: Policy, cache_tokens: float = math.inf) -> 
     return states
 
 
-def start_groups(game: Game, tasks: list[Task], prompter: Prompter, args: Args, rng: random.Random) -> list[Play]:
-    """`group_size` meta-episodes of each task, not yet played.
+def start_groups(game: Game, groups: list[list[Task]], prompter: Prompter, step: int, rng: random.Random) -> list[Play]:
+    """A meta-episode for each task of each group, not yet played.
 
     With `--reflection-draws K`, reflections take their dice from K streams. Each is still a sample
     of the policy, but meta-episodes with the same past and stream write the same one. They stay on
     one branch of the tree, and their actions are compared with the reflection held equal.
     """
+    args, plays = prompter.args, []
     streams = [rng.getrandbits(62) for _ in range(args.reflection_draws)]
-    plays = []
-    for task in tasks:
-        for i in range(args.group_size):
+    with_history = round(len(groups) * (1 - step / args.fade_steps)) if args.fade_steps else 0
+    for g, group in enumerate(groups):
+        shown = prompter.but(memory="history") if g < with_history else prompter
+        for i, task in enumerate(group):
             luck, seed, own = Luck(rng.getrandbits(62)), rng.getrandbits(62), rng.getrandbits(62)
-            plays.append(meta_episode(game, task, prompter, luck, seed, streams[i % len(streams)] if streams else own))
+            dice = streams[i % len(streams)] if streams else own
+            plays.append(meta_episode(game, MetaEpisode(task), shown, luck, seed, dice))
     return plays
 
 
@@ -174,5 +194,6 @@ def transcript(meta: MetaEpisode, chat: Chat) -> dict[str, Any]:
         | ({"choices": [chat.decode(ids) for ids in turn.choices], "choice_ids": turn.choices} if turn.choices else {})
         for turn in meta.turns
     ]
-    member, seat, deal = meta.task
-    return {"opponent": member.name, "seat": seat, "deal": deal, "rewards": meta.rewards, "turns": turns}
+    member, seat, deal, successor = meta.task
+    task = {"opponent": member.name, "seat": seat, "deal": deal} | ({"successor": successor.name} if successor else {})
+    return task | {"rewards": meta.rewards, "logs": [chat.decode(log) for log in meta.logs], "turns": turns}

@@ -33,6 +33,10 @@ def check_unused(folder: Path) -> None:
     require(not used, f"--out {folder} is not empty: choose another folder, or continue a run there with --resume")
 
 
+def check_has_model(folder: Path) -> None:
+    require((folder / "model").is_dir(), f"{folder} has no saved model yet: train it with --resume {folder}")
+
+
 def is_part_of_run(path: Path) -> bool:
     return path.name in (*LOGS, "config.json", "eval.json", "state.pt") and (path.parent / "config.json").exists()
 
@@ -98,6 +102,15 @@ def write_json(path: Path, value: Any) -> None:
 def append(path: Path, value: Any) -> None:
     with path.open("a") as file:
         file.write(to_json(value) + "\n")
+
+
+def read_log(path: Path) -> list[Any]:
+    return [json.loads(line) for line in whole_lines(path)]
+
+
+def whole_lines(path: Path) -> list[bytes]:
+    """A run that is still going may have written half of its last line."""
+    return path.read_bytes().split(b"\n")[:-1] if path.exists() else []
 
 
 def write_config(folder: Path, args: dict[str, Any]) -> None:

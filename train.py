@@ -15,17 +15,14 @@ from typing import TYPE_CHECKING, Any, Literal
 import advantage
 import cli
 import envs
-import game_check
+import flags
 import population
 import presets
 import runs
-from errors import UserError, one_line, require
+from errors import one_line, require
 
 if TYPE_CHECKING:
-    from torch.optim import Optimizer
-
-    from agent import Agent
-    from loss import Reference
+    from agent import Learner
 
 
 @dataclass(frozen=True)
@@ -48,15 +45,25 @@ class Args:
     """The run folder, which must be new or empty. By default, the next free runs/ENV-N."""
     resume: Path | None = None
     """Continue the run in this folder."""
-    preset: Literal["paper"] | None = None
-    """Start from the paper's settings. Other flags override them."""
+    preset: presets.Name | None = None
+    """The paper's whole recipe; its method alone (mage); or a baseline, at the same budget of episodes."""
 
     pop_size: int = 8
     """How many of the game's opponents or task classes are in the pool, at most."""
     opponents: tuple[str, ...] = ()
     """The pool, as names or specs, in place of --pop-size."""
+    join: tuple[str, ...] = ()
+    """More opponents. `run:FOLDER` is a saved run; `self`, `self-2` and so on are the learner's latest snapshots."""
+    snapshot_every: int = 10
+    """Steps between those snapshots."""
     weights: tuple[float, ...] = ()
     """How often each opponent is drawn. By default, as the game has it."""
+    pool: Literal["balanced", "skewed", "fixed"] = "balanced"
+    """Train on the pool as it is weighted, mostly on its last members, or on its first alone."""
+    stakes: tuple[float, ...] = ()
+    """Multiply the first members' rewards by these, in the returns."""
+    switch_at: int = 0
+    """From this episode on, another member of the pool takes over unannounced; 0 is never."""
     seat: Literal["both", "first", "second"] = "both"
     """Where the agent sits."""
     deal: Literal["replay", "fresh"] = "replay"
@@ -72,6 +79,10 @@ class Args:
     """How many of the newest episodes are remembered."""
     style: Literal["choose", "think"] = "choose"
     """Sample among the legal actions, or reason freely and then give a tagged answer."""
+    fade_steps: int = 0
+    """With --memory reflections: show the history instead to a share of groups, which falls to 0 over these steps."""
+    form: bool = False
+    """In the choose style, a reflection is one of the lines of the game's form, in place of free text."""
     reflection_tokens: int = 8
     """The longest reflection in the choose style. The model may end it sooner."""
     reflection_draws: int = 1
@@ -91,6 +102,8 @@ class Args:
     """Tasks in a step."""
     group_size: int = 4
     """Meta-episodes on each task."""
+    mixed_groups: bool = False
+    """Give each meta-episode of a group its own opponent. Brings --norm global."""
     returns: Literal["differential", "final", "cumulative", "single"] = "differential"
     """What an episode is paid: its improvement, nothing but for the last, its reward, or that with no carry-back."""
     gamma_step: float = 0.95
@@ -132,6 +145,8 @@ class Args:
     """The first exploration budget: the weight of KL(uniform, policy) over legal actions, or the top two tokens."""
     explore_floor: float = 0.1
     """The last exploration budget, as a share of --explore."""
+    form_explore: float = 0.0
+    """The share of the exploration budget that applies to a form's lines."""
     entropy: float = 0.0
     """The weight of an entropy bonus on every trained token."""
     kl: float = 0.0
@@ -147,6 +162,17 @@ class Args:
     lora: int = 0
     """Train adapters of this rank; 0 trains every weight."""
 
+    learners: int = 1
+    """Train this many policies side by side, each with its own exploration. Brings --lora 16, unless they are tiny."""
+    select_every: int = 10
+    """Steps between scoring the learners on validation opponents."""
+    select_share: float = 0.25
+    """The worst of this share, rounded up, are then replaced by perturbed copies of the best; 0 replaces none."""
+
+    eval_episodes: int = 0
+    """Episodes in an evaluated meta-episode; 0 is as in training."""
+    test_reflections: bool = False
+    """Evaluate again with the reflections blanked, and with them swapped between tasks."""
     eval_tasks: int = 256
     """Meta-episodes per evaluation, where it cannot be exact."""
     eval_split: Literal["test", "train", "all"] = "test"
@@ -174,119 +200,89 @@ class Args:
     """Time between checkpoints; 0 saves at every step."""
 
 
-def resolve(given: dict[str, Any], run: Path | None = None) -> Args:
+HARDWARE = {"device", "dtype", "token_budget", "cache_tokens", "recompute", "shard", "save_minutes"}
+
+
+def resolve(given: dict[str, Any], run: Path | None = None, training: bool = True) -> Args:
     """Lay the flags that were given over a saved run's, or else over the defaults that suit them."""
-    env = given.get("env", Args.env)
-    if env.endswith(".py"):
-        given = given | {"env": (env := str(Path(env).resolve()))}
-    base = runs.read_config(run) if run else presets.defaults(given, env)
-    base = {name: tuple(x) if isinstance(x, list) else x for name, x in base.items()}
-    wrong = cli.mistyped(Args, base)
-    require(not wrong, f"{run / 'config.json' if run else env} has unknown or mistyped settings: {', '.join(wrong)}")
-    if run and "env" in given and not envs.same_game(env, base.get("env", Args.env)):
-        base |= {"levels": None, "data": None, "seat": "both"} | presets.whole_pool(env)
-    if given.get("levels") and "resume" not in given and str(Path(given["levels"]).resolve()) != base.get("levels"):
-        base |= presets.whole_pool(given.get("env") or base.get("env", env))
-    if given.keys() & {"opponents", "pop_size"}:  # a new pool replaces the old one whole
-        base |= {"opponents": (), "weights": ()}
-    values = base | given
-    values |= {name: Path(values[name]).resolve() for name in ("levels", "data") if values.get(name)}
-    if values.get("opponents"):
-        size = len(values["opponents"])
-        require(given.get("pop_size", size) == size, "--pop-size and --opponents disagree: give only one")
-        values["pop_size"] = size
-    if values.get("model", "tiny") != "tiny" and Path(values["model"]).is_dir():
-        values["model"] = str(Path(values["model"]).resolve())
-    return checked(Args(**values))
-
-
-def checked(args: Args) -> Args:
-    cli.check_range(args, "pop_size episodes memory_size groups group_size decay_steps cache_tokens", 1)
-    cli.check_range(args, "reflection_tokens reply_tokens prompt_tokens eval_tasks dual_clip", 1)
-    cli.check_range(args, "steps reflection_draws top_k invalid_cost length_cost lr weight_decay warmup_steps", 0)
-    cli.check_range(args, "explore entropy kl reflection_weight minibatch lora eval_temperature eval_top_k", 0)
-    cli.check_range(args, "token_budget", 0)
-    cli.check_range(args, "seed save_minutes", 0, 2**63)
-    cli.check_range(args, "gamma_step gamma_traj lr_floor explore_floor", 0, 1)
-    cli.check_range(args, "temperature reward_scale grad_norm clip weights", 0, above=True)
-    cli.check_range(args, "top_p eval_top_p", 0, 1, above=True)
-    cli.check_range(args, "betas", 0, 0.99999)
-    if args.group_size == 1 and args.estimator != "reinforce":
-        raise UserError(f"--group-size 1 leaves --estimator {args.estimator} no baseline: raise it, or use reinforce")
-    game = envs.load(args.env, args.levels, args.data)
-    if args.env.endswith(".py"):
-        game_check.check(game, Path(args.env), invalid_moves=args.style == "think")
-    population.seats(game, args.seat)
-    playable = population.from_args(game, args) or population.from_args(game, args, "all")
-    require(playable, f"--env {args.env} has no tasks for this pool")
+    args = Args(**flags.merged(Args, given, run))
+    flags.check(args, given)
+    if training:
+        flags.check_training(args, given)
     return args
 
 
-def train_step(
-    agent: Agent, reference: Reference | None, optimizer: Optimizer, stats: advantage.Stats, args: Args, step: int
-) -> tuple[dict[str, Any], dict[str, Any]]:
+def train_step(learner: Learner, step: int) -> tuple[dict[str, Any], dict[str, Any]]:
     """Draw tasks, roll out, score, update. Returns the step's metrics and one of its transcripts."""
     import distributed
     import metrics
+    import rivals
     import rollout
     from generate import Sampler, Sampling
     from update import update
 
+    (model, prompter), args = learner.agent, learner.args
     game = envs.load(args.env, args.levels, args.data)
     rng, start = random.Random(f"train {args.seed} {step}"), time.perf_counter()
-    tasks = population.draw_tasks(game, population.from_args(game, args), args.seat, args.groups, rng)
+    tasks = population.draw_groups(game, args, rng)
 
-    sampler = Sampler(agent.model, Sampling(args.temperature, args.top_k, args.top_p), args.cache_tokens)
-    plays = rollout.start_groups(game, tasks, agent.prompter, args, rng)
-    metas = distributed.gather(rollout.drive(distributed.share(plays), sampler, args.cache_tokens))
+    sampler = Sampler(model, Sampling(args.temperature, args.top_k, args.top_p), args.cache_tokens)
+    game, policy = rivals.admit(game, sampler, learner.agent, args, rivals.snapshots(learner, step))
+    plays = rollout.start_groups(game, tasks, prompter, step, rng)
+    metas = distributed.gather(rollout.drive(distributed.share(plays), policy, args.cache_tokens))
     tokens, seconds = sum(distributed.gather([sampler.cache.computed])), time.perf_counter() - start
-    del sampler  # its weights and cache make room for the update
+    del sampler, policy  # their weights and caches make room for the update
 
     groups = [metas[i : i + args.group_size] for i in range(0, len(metas), args.group_size)]
-    advantage.assign(groups, stats, args)
+    advantage.assign(groups, learner.stats, args)
 
-    learned = update(agent.model, reference, optimizer, [turn for meta in metas for turn in meta.turns], args, step)
+    turns = [turn for meta in metas for turn in meta.turns]
+    learned = update(model, learner.reference, learner.optimizer, turns, args, step)
 
     row = {"step": step + 1} | metrics.of_groups(groups, args.episodes) | learned
     row |= {"rollout_tokens": tokens, "rollout_seconds": seconds, "seconds": time.perf_counter() - start}
-    return row, rollout.transcript(rng.choice(metas), agent.prompter.chat)
+    return row, rollout.transcript(rng.choice(metas), prompter.chat)
 
 
-def train(args: Args) -> None:
+def train(args: Args, quiet: bool = False) -> None:
+    """Train, or go on training. A `quiet` run prints nothing, and leaves evaluation to the caller."""
     from tqdm import tqdm
 
     import agent as agents
     import checkpoint
     import distributed
     import eval as evaluation
-    from update import make_optimizer
+    import hardware
+    import learners
+    import summary
 
     game, first = envs.load(args.env, args.levels, args.data), distributed.RANK == 0
     require(population.from_args(game, args), f"--env {args.env} has no training tasks for this pool")
     require(distributed.WORLD > 1 or not args.shard, "--shard needs several processes: use torchrun, or --no-shard")
     agent = agents.load(checkpoint.source(args), game, args, training=True)
 
-    with distributed.joined(agent.model.device), checkpoint.opened(args) as run:
-        reference = agents.make_trainable(agent.model, args)
-        optimizer = make_optimizer(agent.model, args)
-        step, stats = checkpoint.restore(run, agent.model, optimizer, args)
+    with distributed.joined(agent.model.device), checkpoint.opened(args, quiet) as run, hardware.settled_heap():
+        team = learners.Team(agents.make_learner(agent, args))  # of one, unless there are --learners
+        step = checkpoint.restore(run, team, args)
         if step == 0:
-            checkpoint.save(run, agent, optimizer, step, stats, args)
+            checkpoint.save(run, team, step)
 
         def evaluate() -> None:
-            report = {"step": step} | evaluation.evaluate(agent, game, args, args.opponents)[0]
+            best, how_chosen = team.best(step)
+            report = {"step": step} | how_chosen | evaluation.evaluate(best.agent, game, args, args)[0]
             if first:
-                print(f"\nAt step {step}\n{evaluation.table(report)}\n", flush=True)
+                print(f"\nAt step {step}\n{summary.table(report)}\n", flush=True)
                 runs.write_json(run / "eval.json", report)
 
-        evaluate()
+        if step < args.steps and not quiet:
+            evaluate()
         saved = time.monotonic()
         with (
             checkpoint.ctrl_c() as pressed,
-            tqdm(total=args.steps, initial=step, disable=not first, unit="step") as bar,
+            tqdm(total=args.steps, initial=step, disable=quiet or not first or step == args.steps, unit="step") as bar,
         ):
             while step < args.steps:
-                row, transcript = train_step(agent, reference, optimizer, stats, args, step)
+                row, transcript = team.each(train_step, step)
                 step += 1
                 if first:
                     runs.append(run / "metrics.jsonl", row)
@@ -296,19 +292,21 @@ def train(args: Args) -> None:
                 bar.update()
                 stop = distributed.anyone(pressed.is_set())
                 if stop or step == args.steps or distributed.anyone(time.monotonic() - saved >= 60 * args.save_minutes):
-                    checkpoint.save(run, agent, optimizer, step, stats, args)
+                    checkpoint.save(run, team, step)
                     saved = time.monotonic()
                 if stop:
                     raise KeyboardInterrupt
-        optimizer.state.clear()
-        evaluate()
-        if first:
+        for learner in team.learners:
+            learner.optimizer.state.clear()
+        if not quiet:
+            evaluate()
+        if first and not quiet:
             print(f"The run is in {run}")
 
 
 def resumed(given: dict[str, Any], run: Path) -> Args:
     """A run goes on as it began. Only its length and how it uses the hardware may change."""
-    free = {"resume", "steps", "device", "dtype", "token_budget", "cache_tokens", "recompute", "shard", "save_minutes"}
+    free = {"resume", "steps", *HARDWARE}
     config = runs.read_config(run)  # and where its files lie, once they have moved
     free |= {
         name

@@ -13,7 +13,6 @@ import agent as agents
 import envs
 import train
 from games import webshop
-from update import make_optimizer
 
 
 def timed(play: Callable[..., envs.Episode], seconds: list[float], *task: Any) -> envs.Episode:
@@ -43,10 +42,9 @@ def measure(job: Job) -> Job:
         args = train.resolve({"env": env, "model": job["model"], "data": job["folders"].get(env)})
         game = envs.load(args.env, args.levels, args.data)
         agent = agents.load(args.model, game, args, training=True)
-        agents.make_trainable(agent.model, args)
         seconds: list[float] = []
         with patch.object(game, "play", partial(timed, game.play, seconds)):
-            step = train.train_step(agent, None, make_optimizer(agent.model, args), {}, args, 0)[0]["seconds"]
+            step = train.train_step(agents.make_learner(agent, args), 0)[0]["seconds"]
         row = {"name": f"games-{env}", "peer": None, "peer_seconds": None, "ours_seconds": step}
         row["game_percent"] = 100 * sum(seconds) / step
         rows.append(row | (searches(args.data) if args.data and env == "webshop" else {}))

@@ -14,10 +14,8 @@ import envs
 import loss
 import rollout
 import train
-from advantage import Stats
 from generate import Request, Sampler, Sampling
 from model import Transformer
-from update import make_optimizer
 
 POKER = envs.load("poker")
 # The entropy bonus keeps every turn in the update, so that ours skips nothing that the peer computes.
@@ -50,9 +48,8 @@ def matmul_rate(net: Transformer) -> float:
 def steps(job: Job) -> Job:
     args = train.resolve({"model": job["model"]} | STEPS[job["row"]])
     agent = agents.load(args.model, POKER, args, training=True)
-    net, reference = agent.model, agents.make_trainable(agent.model, args)
-    optimizer, played, drive, lay_out = make_optimizer(net, args), [], rollout.drive, loss.lay_out
-    stats: Stats = {}
+    net, learner = agent.model, agents.make_learner(agent, args)
+    played, drive, lay_out = [], rollout.drive, loss.lay_out
     scored: list[int] = []  # per step, the nodes that needed the whole head
 
     def recording_drive(*inputs: Any) -> list[rollout.MetaEpisode]:
@@ -71,8 +68,8 @@ def steps(job: Job) -> Job:
     with patch("rollout.drive", recording_drive), patch("loss.lay_out", recording_lay_out):
         for step, settings in enumerate(warm_up + [args] * job["repeats"]):
             scored.append(0)
-            agent.prompter.args = settings
-            rows.append(train.train_step(agent, reference, optimizer, stats, settings, step)[0])
+            learner.args = agent.prompter.args = settings
+            rows.append(train.train_step(learner, step)[0])
     del rows[: len(warm_up)], played[: len(warm_up)], scored[: len(warm_up)]
 
     # Forward and backward take 6 operations per weight and token. Attention is not counted.
@@ -118,8 +115,7 @@ def scaling(job: Job) -> Job:
     base = {"model": job["model"], "groups": 2, "group_size": 4, "episodes": 2, "memory_size": 20, "lr": 0.0}
     base |= {"reflection_draws": 0, "entropy": 0.001}
     agent = agents.load(job["model"], POKER, train.resolve(base), training=True)
-    agents.make_trainable(agent.model, train.resolve(base))
-    optimizer, head = make_optimizer(agent.model, train.resolve(base)), agent.prompter.head
+    learner, head = agents.make_learner(agent, train.resolve(base)), agent.prompter.head
     rows: list[Job] = []
     for name, change, rules in [
         ("base", {}, 1),
@@ -127,11 +123,9 @@ def scaling(job: Job) -> Job:
         ("episodes", {"episodes": 20}, 1),
         ("prompt", {}, 10),
     ]:
-        agent.prompter.args, agent.prompter.head = train.resolve(base | change), head * rules
-        runs = [
-            train.train_step(agent, None, optimizer, {}, agent.prompter.args, 0)[0]
-            for _ in range(job["repeats"] + (not rows))
-        ]
+        learner.args = agent.prompter.args = train.resolve(base | change)
+        agent.prompter.head = head * rules
+        runs = [train.train_step(learner, 0)[0] for _ in range(job["repeats"] + (not rows))]
         seconds = median(run["seconds"] for run in runs[-job["repeats"] :])
         row = {"name": f"scaling-{name}", "peer": None, "peer_seconds": None, "ours_seconds": seconds}
         rows.append(

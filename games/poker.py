@@ -11,7 +11,7 @@ from itertools import permutations
 import numpy as np
 from numpy.typing import NDArray
 
-from envs import Ask, End, Episode, Luck
+from envs import LIVE, WAIT, Ask, End, Episode, Luck
 from errors import UserError, require
 
 RULES = (
@@ -24,6 +24,12 @@ CARDS = ("Jack", "Queen", "King")
 HANDS = tuple(permutations(range(3), 2))  # the agent's card, the opponent's
 DEALS = len(HANDS)
 PAPER = {"opponents": ("conservative", "aggressive", "intermediate"), "weights": (0.3, 0.3, 0.4), "reward_scale": 5.0}
+
+# Every way that a hand can go from the opponent's first move on. The model must pick the one that it saw.
+SHOWDOWNS: tuple[str, ...] = ("he calls with", "he checks with", "he bets, you call, he shows")
+SHOWDOWNS += ("he checks, you check, he shows", "he checks, you bet, he calls with")
+FORM: tuple[str, ...] = ("he folds.", "he bets, you fold.", "he checks, you bet, he folds.")
+FORM += tuple(f"{moves} {card}." for moves in SHOWDOWNS for card in CARDS)
 
 NAMED = {
     "conservative": "0,0,1/0,0,1",
@@ -42,6 +48,7 @@ HELD_OUT: tuple[str, ...] = (
     "0.75,0.65,0.25/0.25,0.85,0.75",
     "0.45,0.05,0.55/0.55,0.15,0.85",
 )
+VALIDATION = ("0,1,1/0,1,1", "0,0,1/0,1,1", "1,1,1/0,0,1", "0,0,0/0,0,1", "1,0,1/0,0,1", "0,1,1/1,1,1", "0,0,0/0,1,1")
 
 Odds = tuple[float, ...]  # three chances of betting, then three of calling
 Opponent = tuple[Odds, Odds]  # when it moves first, when it moves second
@@ -72,6 +79,10 @@ def opponent(name: str) -> Opponent:
     )
 
 
+def other_side(deal: int) -> int:
+    return HANDS.index(HANDS[deal][::-1])
+
+
 def is_over(moves: str) -> bool:
     """In `moves`, p is a check or a fold and b is a bet or a call."""
     return moves in ("pp", "bp", "bb", "pbp", "pbb")
@@ -98,8 +109,11 @@ def play(opponent: Opponent, seat: int, deal: int, luck: Luck) -> Episode:
             action = yield Ask(f"{news}{comma} you", actions, (mine, moves))
             chip, news = action == actions[1], ""  # an invalid action checks or folds
         else:
-            odds = chance_of_chip(opponent, moves, his)
-            chip = luck.pick((1 - odds, odds)) == 1
+            if opponent is LIVE:
+                chip = (yield WAIT) == actions[1]
+            else:
+                odds = chance_of_chip(opponent, moves, his)
+                chip = luck.pick((1 - odds, odds)) == 1
             news += f"{comma} he {actions[chip]}s"
         moves += "pb"[chip]
     if not moves.endswith("bp"):

@@ -10,7 +10,7 @@ import re
 from functools import cache
 from itertools import product
 
-from envs import Ask, End, Episode, Luck
+from envs import LIVE, WAIT, Ask, End, Episode, Luck
 from errors import require
 
 RULES = (
@@ -22,6 +22,7 @@ TURNS = 8  # an invalid move wastes one, and running out of them loses
 CELLS = tuple(f"{row},{column}" for row, column in product("123", repeat=2))
 POOL = ("mcts-100", "random", "402681357", "026841357", "135740268", "048261357", "246081357", "862047531")
 HELD_OUT = ("mcts-1000", "perfect", "480617253", "715302846", "630852741")
+VALIDATION = ("mcts-30", "417053286", "284617053", "573186420")
 WEIGHTS = {"mcts-100": 7}  # half of the default pool
 
 DEFAULTS = {"groups": 4, "group_size": 8, "minibatch": 128, "reflection_tokens": 4, "eval_tasks": 64}
@@ -65,22 +66,30 @@ def outcome(mover: int, other: int) -> int | None:
     return -1 if HAS_LINE[other] else 0 if mover | other == 511 else None
 
 
+def other_side(deal: int) -> int:
+    return deal
+
+
 def play(opponent: str, seat: int, deal: int, luck: Luck) -> Episode:
     """The log reads `X: you 1,1 O=2,2 you 3,3`."""
-    mine, his, turns, my_move = 0, 0, 0, seat == 0
+    mine, his, my_turns, his_turns, my_move = 0, 0, 0, 0, seat == 0
     news = f" {'XO'[seat]}:"
     while (result := outcome(*((mine, his) if my_move else (his, mine)))) is None:
-        if not my_move:
-            cell = reply(opponent, his, mine, luck)
-            his, my_move, news = his | 1 << cell, True, f"{news} {'OX'[seat]}={CELLS[cell]}"
-        elif turns == TURNS:
-            return End(", and are out of turns.", -10, False)
-        else:
+        if (my_turns if my_move else his_turns) == TURNS:
+            return (
+                End(", and are out of turns.", -10, False) if my_move else End(f"{news}, he is out of turns.", 10, True)
+            )
+        if my_move:
             actions, view = board(mine, his, seat)
             action = yield Ask(f"{news} you", actions, (mine, his), view, view.replace(" ", "\n"))
-            turns, news = turns + 1, ""
+            my_turns, news = my_turns + 1, ""
             if action is not None:
                 mine, my_move = mine | 1 << CELLS.index(action), False
+        else:
+            action = (yield WAIT) if opponent is LIVE else CELLS[reply(opponent, his, mine, luck)]
+            his_turns += 1
+            if action is not None:
+                his, my_move, news = his | 1 << CELLS.index(action), True, f"{news} {'OX'[seat]}={action}"
     reward = 10 * (result if my_move else -result)
     return End(news + ".", reward, reward > 0)
 

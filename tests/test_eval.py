@@ -4,19 +4,28 @@ import json
 import random
 
 import pytest
-from conftest import POKER, QUICK, tiny_agent
+from conftest import QUICK, tiny_agent
 from test_rollout import scripted
 
+import envs
 import eval as evaluation
 import population
+import summary
 import train
 from errors import printable
+from intervals import estimate
+
+
+def trial(policy, **given):
+    agent, _, args = tiny_agent(**given)
+    game = envs.load(args.env)
+    return evaluation.Trial(game, population.from_args(game, args), agent.prompter, policy, args)
 
 
 def exact_report(policy, **given):
-    agent, _, args = tiny_agent(**given)
-    pool = population.from_args(POKER, args)
-    return evaluation.summarise(evaluation.enumerated(POKER, pool, agent, policy, args), True, POKER, pool, args)
+    report = evaluation.measure(trial(policy, **given))[0]
+    assert report["exact"]
+    return report
 
 
 @pytest.mark.parametrize(
@@ -39,11 +48,10 @@ def test_an_opponents_luck_is_enumerated():
 
 
 def test_sampling_agrees_with_enumeration_and_its_intervals_cover():
-    agent, _, args = tiny_agent(opponents=("nash", "bluffer"), deal="fresh", episodes=2, eval_tasks=60)
-    pool, covered = population.from_args(POKER, args), 0
-    truth = evaluation.figures(evaluation.enumerated(POKER, pool, agent, scripted(), args), True, 2)
+    both, covered = trial(scripted(), opponents=("nash", "bluffer"), deal="fresh", episodes=2, eval_tasks=60), 0
+    truth = summary.figures(evaluation.enumerated(both), True, 2)
     for seed in range(100):
-        got = evaluation.figures(evaluation.sampled(POKER, pool, agent, scripted(), args, seed), False, 2)
+        got = summary.figures(evaluation.sampled(both, seed), False, 2)
         for name in ("reward_by_episode", "pass_at"):
             low, high = got[f"{name}_ci"][1]
             covered += low <= truth[name][1] <= high
@@ -56,9 +64,9 @@ def test_intervals_against_scipy():
     for n in (2, 3, 6, 10, 200):
         values = [random.Random(n + i).gauss(0, 1) for i in range(n)]
         expected = stats.ttest_1samp(values, 0).confidence_interval()
-        assert evaluation.estimate([(x, 1) for x in values], False)[1] == pytest.approx(expected, abs=0.01)
+        assert estimate([(x, 1) for x in values], False)[1] == pytest.approx(expected, abs=0.01)
         wilson = stats.binomtest(n // 3, n).proportion_ci(method="wilson")
-        assert evaluation.estimate([(i < n // 3, 1) for i in range(n)], False, True)[1] == pytest.approx(wilson)
+        assert estimate([(i < n // 3, 1) for i in range(n)], False, True)[1] == pytest.approx(wilson)
 
 
 def test_json_is_one_object_and_two_checkpoints_get_the_same_tasks(call, tmp_path):

@@ -109,7 +109,9 @@ def test_the_hash_seed_changes_nothing(tmp_path, env):
 def test_a_view_or_a_picture_is_shown_for_its_turn_only(style, shown):
     agent, _, args = tiny_agent(env="sokoban", style=style)
     game, [task] = tasks_of({"env": "sokoban", "opponents": ("2-box",)}, 1)
-    [meta] = rollout.drive([rollout.meta_episode(game, task, agent.prompter, Luck(0), 0, 0)], scripted(pick=0))
+    [meta] = rollout.drive(
+        [rollout.meta_episode(game, rollout.MetaEpisode(task), agent.prompter, Luck(0), 0, 0)], scripted(pick=0)
+    )
     last = agent.prompter.chat.decode(meta.turns[-1].prompt).removeprefix(game.RULES)
     assert len(meta.rewards) == args.episodes and shown not in last.partition("\n3.")[0] and shown in last
 
@@ -143,7 +145,9 @@ def test_a_query_is_the_models_own(tmp_path, style):
         text = f"<action>{action}</action>" if style == "think" else f" {action}".removeprefix(" search[")
         return [Reply(chat.encode(text) + tuple(chat.eos) * (style == "think"))]
 
-    [meta] = rollout.drive([rollout.meta_episode(game, tasks[0], agent.prompter, Luck(0), 0, 0)], policy)
+    [meta] = rollout.drive(
+        [rollout.meta_episode(game, rollout.MetaEpisode(tasks[0]), agent.prompter, Luck(0), 0, 0)], policy
+    )
     prompts = [chat.decode(turn.prompt) for turn in meta.turns]
     assert [prompt.count("Page 1 of 1") for prompt in prompts] == [0, 1, 1, 1, 2, 2]
     assert prompts[-1].count("search[model7]") == 2 and 0 < meta.rewards[0] == meta.rewards[1]

@@ -39,7 +39,9 @@ def scripted(free=" he is wild\n", pick=-1):
 def play(policy=None, name="maniac", seat=0, cards=(1, 2), **given):
     task = population.Task(population.make_pool(POKER, [name])[0], seat, poker.HANDS.index(cards))
     prompter = Prompter(TEXT, poker.RULES, settings(**given), 8192)
-    return rollout.drive([rollout.meta_episode(POKER, task, prompter, Luck(0), 0, 0)], policy or scripted())[0]
+    return rollout.drive(
+        [rollout.meta_episode(POKER, rollout.MetaEpisode(task), prompter, Luck(0), 0, 0)], policy or scripted()
+    )[0]
 
 
 def after_rules(turn):
@@ -121,7 +123,9 @@ def test_reflections_get_a_policy_gradient(draws):
     agent, _, args = tiny_agent(groups=4, reflection_draws=draws)
     rng, sampler = random.Random(0), Sampler(agent.model, Sampling(), 10_000)
     tasks = population.draw_tasks(POKER, population.from_args(POKER, args), "both", 4, rng)
-    metas = rollout.drive(rollout.start_groups(POKER, tasks, agent.prompter, args, rng), sampler)
+    metas = rollout.drive(
+        rollout.start_groups(POKER, [[task] * args.group_size for task in tasks], agent.prompter, 0, rng), sampler
+    )
     advantage.assign([metas[i : i + args.group_size] for i in range(0, len(metas), args.group_size)], {}, args)
     written = [turn for meta in metas for turn in meta.turns if turn.kind == "reflection"]
     update.accumulate(agent.model, None, written, args, 0.0, 0.2)
@@ -142,7 +146,7 @@ def test_reflection_draws(draws, distinct):
     agent, _, args = tiny_agent(reflection_draws=draws, group_size=8)
     sampler = Sampler(agent.model, Sampling(), 10_000)
     task = population.Task(population.make_pool(POKER, ["folder"])[0], 0, 0)
-    plays = rollout.start_groups(POKER, [task], agent.prompter, args, random.Random(0))
+    plays = rollout.start_groups(POKER, [[task] * args.group_size], agent.prompter, 0, random.Random(0))
     metas = rollout.drive(plays, lambda requests: scripted()(requests) if requests[0].choices else sampler(requests))
     assert len({meta.turns[1].reply.ids for meta in metas}) == distinct
 
@@ -241,7 +245,13 @@ def test_more_meta_episodes_than_fit_in_the_cache_take_turns():
     tasks, results = population.draw_tasks(POKER, population.from_args(POKER, args), "both", 24, random.Random(0)), []
     for room in (100_000, 1500):
         sampler = Sampler(agent.model, Sampling(), room)
-        metas = rollout.drive(rollout.start_groups(POKER, tasks, agent.prompter, args, random.Random(0)), sampler, room)
+        metas = rollout.drive(
+            rollout.start_groups(
+                POKER, [[task] * args.group_size for task in tasks], agent.prompter, 0, random.Random(0)
+            ),
+            sampler,
+            room,
+        )
         results.append(([meta.rewards for meta in metas], sampler.cache.computed))
     assert results[0][0] == results[1][0] and 2 * 1500 < results[0][1] < results[1][1] < 2 * results[0][1]
 
@@ -252,7 +262,9 @@ def test_ten_thousand_episodes_leave_nothing_behind():
 
     def held_after(count):
         for seed in range(count):
-            rollout.drive([rollout.meta_episode(POKER, task, prompter, Luck(seed), 0, 0)], scripted())
+            rollout.drive(
+                [rollout.meta_episode(POKER, rollout.MetaEpisode(task), prompter, Luck(seed), 0, 0)], scripted()
+            )
         gc.collect()
         return tracemalloc.get_traced_memory()[0]
 

@@ -71,6 +71,10 @@ def test_the_run_folder(call, tmp_path):
         [],
         ["--estimator", "reinforce", "--kl", 0.1, "--deal", "fresh", "--pop-size", 10, "--episodes", 2],
         ["--lora", 2, "--kl", 0.1, "--minibatch", 40, "--dtype", "bf16"],
+        ["--learners", 3, "--select-every", 2, "--memory", "history"],
+        ["--learners", 2, "--select-every", 2, "--lora", 2, "--kl", 0.1, "--episodes", 2],
+        ["--pop-size", 1, "--join", "self", "self-2", "--snapshot-every", 2, "--eval-tasks", 8],
+        ["--memory", "reflections", "--fade-steps", 5, "--switch-at", 2, "--episodes", 2, "--no-test-reflections"],
     ],
 )
 def test_resuming_is_exact(call, tmp_path, flags):
@@ -161,8 +165,12 @@ def test_a_run_of_the_first_release_opens(call, tmp_path):
     call(train, *QUICK, "--steps", 2, "--out", "whole")
     call(train, *QUICK, "--steps", 1, "--out", "old")
     config = json.loads((tmp_path / "old/config.json").read_text())
-    for name in ("levels", "data", "success_only", "eval_split"):
+    later = """levels data success_only eval_split join snapshot_every pool stakes switch_at fade_steps form mixed_groups
+        form_explore learners select_every select_share eval_episodes test_reflections"""
+    for name in later.split():
         del config[name]
+    state = torch.load(tmp_path / "old/state.pt")
+    torch.save({key: state[key] for key in ("step", "stats", "logs", "weights", "moments")}, tmp_path / "old/state.pt")
     (tmp_path / "old/config.json").write_text(json.dumps(config))
     call(train, "--resume", "old", "--steps", 2)
     assert (tmp_path / "old/eval.json").read_text() == (tmp_path / "whole/eval.json").read_text()
@@ -193,6 +201,10 @@ def test_a_mistyped_config_is_refused(refused, tmp_path):
         ("--pop-size 2 --weights 1 0", "--weights"),
         ("--resume nowhere", "nowhere"),
         ("--shard", "torchrun"),
+        ("--switch-at 1", "--switch-at"),
+        ("--join run:nowhere", "nowhere"),
+        ("--env sokoban --join self", "two-player"),
+        ("--env probe --learners 2", "VALIDATION"),
         ("--model ./no/such/folder", "./no/such/folder"),
         ("--model tiny --prompt-tokens 5", "--prompt-tokens"),
         ("--model tiny --style think --reply-tokens 9000", "--reply-tokens"),
@@ -216,10 +228,10 @@ def test_no_network(tmp_path):
     assert done.returncode == 1 and len(done.stderr.splitlines()) == 1 and "--model tiny" in done.stderr
 
 
-@pytest.mark.parametrize("script", ["train.py", "eval.py", "check.py"])
+@pytest.mark.parametrize("script", ["train.py", "eval.py", "check.py", "sweep.py"])
 def test_help_does_not_import_torch(script):
     done = command(script, "--help", launcher=["-X", "importtime"])
-    assert done.returncode == 0 and "--model" in done.stdout and "torch" not in done.stderr
+    assert done.returncode == 0 and "--help" in done.stdout and "torch" not in done.stderr
 
 
 def test_the_paper_preset_and_flags_over_it(call, tmp_path):

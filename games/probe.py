@@ -1,0 +1,48 @@
+"""Three doors, where finding out costs more than knowing pays. It tells MAGE's objective from LaMer's.
+
+The prize is behind the same door in every episode. To pass pays 1, the prize pays 2, and an empty
+door costs 4. So the best last episode (2) takes trying doors, and the best sum (3) is never to try.
+"""
+
+from functools import cache
+
+from envs import Ask, End, Episode, Luck
+
+RULES = "A prize of 2 is behind the same door each time. An empty door costs 4, and to pass pays 1."
+UNIT = "coins"
+DOORS = ("left", "middle", "right")
+OPPONENTS = {door: door for door in DOORS}  # where the prize is
+PASS, PRIZE, EMPTY = 1, 2, -4
+
+# Without discounts, differential returns are exactly the last episode's reward, and cumulative ones the sum.
+DEFAULTS = {"gamma_traj": 1.0, "memory": "history", "groups": 6, "group_size": 16}
+TINY = {"groups": 6, "group_size": 32, "steps": 100, "decay_steps": 100}
+
+
+def play(opponent: str, seat: int, deal: int, luck: Luck) -> Episode:
+    action = yield Ask(" you take", ("pass", *DOORS))
+    if action == "pass":
+        return End(".", PASS, False)
+    return End(", the prize.", PRIZE, True) if action == opponent else End(", nothing.", EMPTY, False)
+
+
+def yardsticks(
+    opponents: list[str], weights: list[float], seats: list[int], episodes: int, fresh: bool
+) -> dict[str, float]:
+    """`optimal` is the best last episode, and `optimal_sum` the best total."""
+
+    @cache
+    def best(chances: tuple[float, ...], worth: tuple[float, ...]) -> float:
+        """With the prize not yet found: each door's chance, and what each episode left counts for."""
+        if not worth:
+            return 0.0
+        now, later, unfound = worth[0], worth[1:], sum(chances)
+        tries = [
+            chance * PRIZE * sum(worth) + (unfound - chance) * EMPTY * now + best(chances[:i] + chances[i + 1 :], later)
+            for i, chance in enumerate(chances)
+        ]
+        return max([unfound * PASS * now + best(chances, later), *tries])
+
+    prior = tuple(weight / sum(weights) for weight in weights)
+    objectives = {"memoryless": (1,), "optimal": (0,) * (episodes - 1) + (1,), "optimal_sum": (1,) * episodes}
+    return {name: best(prior, worth) for name, worth in objectives.items()}

@@ -1,0 +1,122 @@
+"""What a sweep is to run: experiments, their variants, and a run folder for each seed. See docs/sweeps.md."""
+
+from __future__ import annotations
+
+import re
+import shlex
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cli
+import eval as evaluation
+import runs
+import train
+from errors import UserError, require
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """One table of a plan."""
+
+    variants: dict = field(default_factory=dict)  # name: train.py's flags. The others are compared with the first
+    flags: str = ""  # for all of them
+    eval: str = ""  # eval.py's
+    measures: list = field(default_factory=lambda: ["last", "sum", "pass", "held_out"])
+    seeds: int = 3
+
+
+class Run(NamedTuple):
+    folder: Path
+    args: train.Args
+
+
+def read(file: Path) -> dict[str, Experiment]:
+    """Keys above the first table hold for every table."""
+    try:
+        content = tomllib.loads("\n".join(file.read_text("utf-8-sig").splitlines()))
+    except ValueError as error:
+        raise UserError(f"{file} is not TOML in UTF-8: {error}") from error
+    tables = {name: x for name, x in content.items() if isinstance(x, dict) and name != "variants"}
+    shared = {name: x for name, x in content.items() if name not in tables}
+    experiments = {}
+    for name, table in (tables or {file.stem: {}}).items():
+        wrong = cli.mistyped(Experiment, shared | table)
+        require(not wrong, f"[{name}] in {file} has unknown or mistyped keys: {', '.join(wrong)}")
+        flags = f"{shared.get('flags', '')} {table.get('flags', '')}"
+        experiments[name] = experiment = replace(Experiment(**shared | table), flags=flags)
+        strings = all(isinstance(x, str) for x in (*experiment.variants.values(), *experiment.measures))
+        require(experiment.variants and strings, f'[{name}] in {file} needs variants, such as variants.a = "--lr 1e-3"')
+    return experiments
+
+
+def varying(flag: str, values: tuple[str, ...]) -> dict[str, Experiment]:
+    """The plan of `--vary FLAG VALUE ...`."""
+    option, name = cli.flag(flag), flag.replace("-", "_")
+    require(name in train.Args.__dataclass_fields__, f"--vary {flag}: train.py has no {option}")
+    switches = {"on": option, "off": cli.flag(f"no_{name}")} if isinstance(getattr(train.Args, name), bool) else {}
+    return {flag: Experiment({x: switches.get(x, f"{option} {x}") for x in values})}
+
+
+@contextmanager
+def at(place: str) -> Iterator[None]:
+    try:
+        yield
+    except (UserError, ValueError) as error:  # shlex raises the latter
+        raise UserError(f"{place}: {error}") from error
+
+
+def lay_out(experiments: dict[str, Experiment], out: Path) -> dict[str, dict[str, list[Run]]]:
+    """Each variant's runs, all checked before any begins. Variants with the same settings share theirs."""
+    folders: dict[train.Args, Path] = {}
+    tables: dict[str, dict[str, list[Run]]] = {name: {} for name in experiments}
+    for name, experiment in experiments.items():
+        require(experiment.seeds > 0, f"{name}: seeds must be at least 1")
+        for variant, flags in experiment.variants.items():
+            with at(f"{name}, {variant}"):
+                given = cli.given(train.Args, shlex.split(f"{experiment.flags} {flags}"))
+                require(
+                    not given.keys() & {"seed", "out", "resume"}, "the sweep sets --seed, --out and --resume itself"
+                )
+                args = train.resolve(given)
+                check_eval(experiment, args)
+            tables[name][variant] = own = []
+            for seed in range(1 if args.steps == 0 and args.model != "tiny" else experiment.seeds):
+                seeded, folder = replace(args, seed=seed), out / slug(name) / slug(variant) / f"seed-{seed}"
+                require(
+                    folder not in folders.values(), f"{name}: {variant} and another variant both name {folder.parent}"
+                )
+                own.append(Run(folders.setdefault(replace(seeded, preset=None), folder), seeded))
+                check_same(own[-1])
+    return tables
+
+
+def eval_flags(experiment: Experiment) -> dict[str, Any]:
+    return cli.given(evaluation.EvalArgs, shlex.split(experiment.eval)) if experiment.eval else {}
+
+
+def check_eval(experiment: Experiment, args: train.Args) -> None:
+    given = eval_flags(experiment)
+    owned = given.keys() & {"run", "model", "preset", "transcripts", "json"}
+    require(not owned, f"a sweep cannot pass {' or '.join(map(cli.flag, sorted(owned)))} to eval.py")
+    if given:
+        evaluation.prepare({"model": args.model, "env": args.env, "data": args.data, "levels": args.levels} | given)
+
+
+def slug(name: str) -> str:
+    return re.sub(r"[^\w.+-]+", "-", name.lower()).strip("-.") or "variant"
+
+
+def check_same(run: Run) -> None:
+    """A folder from an earlier sweep counts only if it was trained as this one asks."""
+    if (run.folder / "config.json").exists():
+        saved, asked = asdict(train.Args()) | runs.read_config(run.folder), asdict(run.args)
+        changed = [
+            cli.flag(name)
+            for name in sorted(asked.keys() - train.HARDWARE - {"out", "resume", "preset"})
+            if runs.to_json(saved[name]) != runs.to_json(asked[name])
+        ]
+        require(not changed, f"{run.folder} was run with another {', '.join(changed)}: move it, or give another --out")

@@ -1,0 +1,101 @@
+"""sweep.py: plans, skipping, interruption and the table."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+from conftest import QUICK, ROOT
+from scipy import stats
+from test_runs import contents, outcome
+
+import eval as evaluation
+import plan
+import sweep
+import train
+
+SMALL = [*QUICK, "--memory", "history", "--episodes", "2"]
+PLAN = f"""
+seeds = 2
+flags = "{" ".join(SMALL)} --steps 1"
+[one]
+variants = {{ plain = "", "fast | loose" = "--lr 0.1" }}
+[two]
+eval = "--episodes 3"
+measures = ["episode_3", "minutes"]
+variants.again = "--lr 0.1"
+"""
+
+
+def rows(printed):
+    return [[cell.strip() for cell in line.split(" | ")] for line in printed.splitlines() if line.startswith("|")]
+
+
+def test_the_table_is_the_runs_mean_interval_and_paired_difference(call, tmp_path):
+    flags = ["--vary", "lr", "0", "0.03", "--out", "s", "--", *SMALL, "--steps", 2]
+    header, _, plain, fast = rows(printed := call(sweep, *flags))
+    a, b = (
+        [json.loads((run / "eval.json").read_text())["reward_by_episode"][-1] for run in sorted(folder.iterdir())]
+        for folder in (tmp_path / "s/lr/0", tmp_path / "s/lr/0.03")
+    )
+    assert header[1:4] == ["seeds", "last", "difference"] and len(a) == 3
+    for cell, test in ((plain[2], stats.ttest_1samp(a, 0)), (fast[3], stats.ttest_rel(b, a))):
+        mean, low, high = (float(x.strip("[],")) for x in cell.split())
+        assert [low, high] == pytest.approx(test.confidence_interval(), abs=1e-3) and low < mean < high
+
+    call(train, *SMALL, "--steps", 2, "--lr", 0.03, "--seed", 1, "--out", "alone")
+    assert outcome(tmp_path / "alone") == outcome(tmp_path / "s/lr/0.03/seed-1")
+    call(evaluation, "--run", "s/lr/0/seed-0", "--opponents", "folder")
+    before = contents(tmp_path / "s")
+    assert call(sweep, *flags) == printed and contents(tmp_path / "s") == before
+
+
+def test_a_plan_shares_equal_runs_and_refuses_a_changed_one(call, refused, tmp_path):
+    (file := tmp_path / "p.toml").write_bytes(PLAN.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert [row[1] for row in rows(call(sweep, "--plan", file, "--no-train"))[2:4]] == ["0 |"] * 2
+    printed = call(sweep, "--plan", file)
+    assert "episode_3" in printed and r"fast \| loose" in printed
+    assert len(list(tmp_path.glob("runs/sweep-p/*/*/seed-*"))) == 4
+    file.write_text(PLAN.replace("0.1", "0.2"))
+    assert "another --lr" in refused(sweep, "--plan", file)
+
+
+@pytest.mark.parametrize(
+    "before, after, named",
+    [
+        ("seeds", "seed", "seed"),
+        ("[two]", "[two", "line 6"),
+        ("--lr 0.1", "--lr", "fast | loose"),
+        ("--lr 0.1", "--seed 3", "--seed"),
+        ("minutes", "hours", "hours"),
+        ("--episodes 3", "--episodes 0", "--episodes"),
+        ("fast | loose", "Plain", "Plain"),
+        ('again = "--lr 0.1"', "again = 1", "variants"),
+    ],
+)
+def test_a_bad_plan_is_refused_before_any_run(refused, tmp_path, before, after, named):
+    (tmp_path / "p.toml").write_text(PLAN.replace(before, after))
+    assert named in refused(sweep, "--plan", "p.toml") and not (tmp_path / "runs").exists()
+
+
+def test_a_killed_sweep_goes_on(call, tmp_path):
+    flags = ["--vary", "rescale", "on", "off", "--seeds", "1", "--jobs", "2", "--", *SMALL, "--steps", "40"]
+    words = [sys.executable, ROOT / "sweep.py", "--out", tmp_path / "s", *flags, "--save-minutes", "0"]
+    with subprocess.Popen(words, start_new_session=True) as process:
+        while sum(log.read_text().count("\n") for log in tmp_path.glob("s/*/*/*/metrics.jsonl")) < 5:
+            assert process.poll() is None
+            time.sleep(0.01)
+        os.killpg(process.pid, signal.SIGKILL)
+    done = subprocess.run(words, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0 and "0 of 2 results" in done.stderr and len(rows(done.stdout)) == 4
+    for run in tmp_path.glob("s/*/*/*"):
+        assert [row["step"] for row in outcome(run)[0]] == list(range(1, 41))
+
+
+def test_the_evidence_plan_is_valid(tmp_path):
+    tables = plan.lay_out(plan.read(ROOT / "experiments/evidence.toml"), tmp_path)
+    page = (ROOT / "docs/evidence.md").read_text()
+    assert tables and not [name for table in tables.values() for name in table if f"| {name} " not in page]

@@ -1,0 +1,210 @@
+"""Baselines, pools, switching, forms, the reflection test and the probing game."""
+
+import json
+import random
+from collections import Counter
+from itertools import product
+
+import pytest
+from conftest import POKER, QUICK, settings, tiny_agent
+from test_eval import exact_report, trial
+from test_rollout import scripted
+
+import advantage
+import envs
+import eval as evaluation
+import population
+import rollout
+import train
+from games import poker, probe
+from generate import Reply
+
+
+def groups(**given):
+    return population.draw_groups(POKER, settings(**given), random.Random(0))
+
+
+def played(step=0, policy=None, **given):
+    agent, _, args = tiny_agent(**given)
+    plays = rollout.start_groups(POKER, groups(**given), agent.prompter, step, random.Random(0))
+    return rollout.drive(plays, policy or scripted()), agent.prompter.chat, args
+
+
+@pytest.mark.parametrize("env", ["poker", "tictactoe"])
+@pytest.mark.parametrize("preset", ["grpo", "gigpo", "lamer"])
+def test_a_baseline_trains_on_as_many_episodes(env, preset):
+    mage, other = (settings(env=env, preset=name, group_size=5) for name in ("mage", preset))
+    assert mage.returns == "differential" and (mage.episodes, mage.group_size) == (3, 5)
+    assert other.groups * other.group_size * other.episodes * other.steps == mage.groups * 15 * mage.steps
+    assert other.episodes == (3 if preset == "lamer" else 1)
+
+
+def test_the_mage_preset_is_the_default_in_poker():
+    assert vars(settings(preset="mage")) == vars(settings()) | {"preset": "mage"}
+
+
+@pytest.mark.parametrize("preset, steps", [("grpo", 1), ("react", 0), ("reflexion", 0)])
+def test_a_baseline_is_measured_on_three_tries(call, tmp_path, preset, steps):
+    call(train, *QUICK, "--preset", preset, "--steps", steps, "--out", "run")
+    call(train, "--resume", "run")
+    report = json.loads(call(evaluation, "--run", "run", "--json", "--transcripts", "t.jsonl"))
+    turns = json.loads((tmp_path / "t.jsonl").read_text().splitlines()[0])["turns"]
+    assert len(report["pass_at"]) == 3 and ("Lesson" in turns[-1]["prompt"]) == (preset == "reflexion")
+
+
+@pytest.mark.parametrize(
+    "one, other",
+    [
+        ("--preset grpo", "--episodes 3"),
+        ("--preset gigpo", "--estimator grpo"),
+        ("--preset react", "--steps 10"),
+        ("--preset reflexion", "--memory none"),
+        ("--preset lamer", "--returns differential"),
+        ("--mixed-groups", "--norm agent"),
+        ("--mixed-groups", "--pool fixed"),
+        ("--pool skewed", "--weights 1 1 1 1 1 1 1 2"),
+        ("--stakes 1 2 3", "--pop-size 2"),
+        ("--switch-at 4", "--episodes 3"),
+        ("--switch-at 2", "--pop-size 1"),
+        ("--switch-at 2", "--join self"),
+        ("--switch-at 2", "--pool fixed"),
+        ("--form", "--style think"),
+        ("--form", "--memory history"),
+        ("--form", "--env tictactoe"),
+        ("--fade-steps 5", "--memory both"),
+        ("--test-reflections", "--memory none"),
+        ("--rescale", "--norm none"),
+        ("--returns single", "--gamma-traj 0.5"),
+        ("--learners 2", "--shard"),
+        ("--learners 1", "--select-every 5"),
+    ],
+)
+def test_a_contradiction_names_both_flags(refused, one, other):
+    line = refused(train, *one.split(), *other.split())
+    assert one.split()[0] in line and other.split()[0] in line and "contradicts" in line
+
+
+def test_pools():
+    def drawn(**given):
+        return Counter(group[0].member.name for group in groups(**given))
+
+    assert set(drawn().values()) == {12} and drawn(pool="fixed") == {"conservative": 96}
+    assert drawn(pool="skewed")["trapper"] == pytest.approx(96 / sum(k**-2 for k in range(1, 9)), abs=4)
+    assert len(exact_report(scripted(), pool="fixed")["by_opponent"]) == 8
+
+
+def test_mixed_groups_share_all_but_the_opponent():
+    assert all(len(set(group)) == 1 for group in groups())
+    mixed = groups(mixed_groups=True)
+    assert all(len({(task.seat, task.deal) for task in group}) == 1 for group in mixed)
+    assert sum(len({task.member.name for task in group}) for group in mixed) > 3 * len(mixed)
+
+
+def test_stakes_change_returns_and_not_reports():
+    (plain, _, args), (high, _, _) = played(groups=16), played(groups=16, stakes=(100,))
+    for a, b in zip(plain, high, strict=True):
+        factor = 100 if a.task.member.name == "conservative" else 1
+        assert a.rewards == b.rewards
+        assert advantage.turn_returns(b, args, 1) == pytest.approx(
+            [factor * g for g in advantage.turn_returns(a, args, 1)]
+        )
+
+
+def test_an_opponent_switches_unannounced():
+    given = dict(opponents=("folder", "station"), seat="first", episodes=4, switch_at=3)
+    report = exact_report(scripted(), **given)
+    assert report["by_opponent"]["folder"]["reward_by_episode"] == [1, 1, 0, 0] and not report["yardsticks"]
+    assert report["by_opponent"]["station"]["reward_by_episode"] == [0, 0, 1, 1]
+    switched, steady = (
+        next(meta for meta in played(**given | change)[0] if meta.task[:3:2] == groups(**given)[0][0][:3:2])
+        for change in ({}, {"switch_at": 0})
+    )
+    assert switched.rewards[2] != steady.rewards[2]
+    assert [turn.prompt for turn in switched.turns[:5]] == [turn.prompt for turn in steady.turns[:5]]
+
+
+def test_the_form_has_a_true_line_for_every_hand_and_offers_all_lines_always():
+    for pick in (0, -1):
+        metas, chat, _ = played(memory="reflections", group_size=2, policy=scripted(pick=pick))
+        for meta in metas:
+            log, turn = chat.decode(meta.logs[0]), next(turn for turn in meta.turns if turn.kind == "reflection")
+            assert f"he {log.partition(' he ')[2].partition('.')[0]}." in poker.FORM
+            assert len(turn.choices) == len(poker.FORM) and turn.quotes == (poker.FORM[pick] in log)
+
+
+@pytest.mark.parametrize("given, step, share", [({}, 0, 0), *[({"fade_steps": 4}, s, 1 - s / 4) for s in (0, 1, 4)]])
+def test_only_fading_lets_history_cross(given, step, share):
+    metas, chat, _ = played(step, memory="reflections", groups=8, **given)
+    shown = [any(word in chat.decode(meta.turns[-1].prompt) for word in ("Won", "Lost")) for meta in metas]
+    assert sum(shown) / len(shown) == share
+
+
+def honest_player(chat):
+    """Writes down the true line, and bets unless a note shows a card that beats its own."""
+
+    def reply(request):
+        *notes, now = chat.decode(request.prompt).split("\n1.")[1].split("\n")
+        if len(request.choices) > 2:
+            return Reply(max((ids for ids in request.choices if chat.decode(ids) in now), key=len))
+        mine = next(i for i, card in enumerate(poker.CARDS) if f" {card}:" in now)
+        return Reply(request.choices[not any(card in note for note in notes for card in poker.CARDS[mine + 1 :])])
+
+    return lambda requests: [reply(request) for request in requests]
+
+
+def test_blanking_and_swapping_take_away_what_true_reflections_give():
+    own = trial(None, memory="reflections", episodes=2)
+    own.policy = honest_player(own.prompter.chat)
+    report, results = evaluation.measure(own)
+    tests = evaluation.reflection_test(own, results, 0)
+    first, last = report["reward_by_episode"]
+    assert report["true_reflections"] == 1 and last > 0.3 and tests["swapped"]["exact"]
+    assert tests["blanked"]["reward_by_episode"] == [first, first] and tests["swapped"]["reward_by_episode"][1] < first
+
+
+def test_a_swapped_reflection_comes_from_another_opponent_and_another_deal(monkeypatch):
+    own = trial(scripted(), episodes=2, pop_size=3)
+    results = evaluation.measure(own)[1]
+    for i, (meta, _) in enumerate(results):
+        meta.lessons = [(i,)]
+    monkeypatch.setattr(evaluation, "measure", lambda changed, _: [evaluation.enumerated(changed)])
+    swapped = evaluation.reflection_test(own, results, 0)["swapped"]
+    assert len(swapped) == len(results) * 2 * 5
+    for meta, _ in swapped:
+        mine, donor = meta.task, results[meta.lessons[0][0]][0].task
+        assert mine.member != donor.member and mine.deal != donor.deal and mine.seat == donor.seat
+        assert meta.lessons[0][0] in meta.turns[-1].prompt
+
+
+@pytest.mark.parametrize("weights", [(1, 1, 1), (5, 3, 2), (18, 1, 1)])
+def test_the_probing_games_optima_against_every_plan(weights):
+    """A plan says what to do in each episode while the prize is not found."""
+
+    def rewards(plan, door):
+        found = False
+        for action in plan:
+            episode = probe.play(door, 0, 0, None)
+            next(episode)
+            end = envs.advance(episode, door if found else action)
+            found |= end.success
+            yield end.reward
+
+    means = [
+        [sum(w * r for w, r in zip(weights, column, strict=True)) / sum(weights) for column in zip(*rows, strict=True)]
+        for plan in product(("pass", *probe.DOORS), repeat=3)
+        for rows in [[list(rewards(plan, door)) for door in probe.DOORS]]
+    ]
+    best = {"memoryless": max(m[0] for m in means), "optimal": max(m[2] for m in means)}
+    best["optimal_sum"] = max(map(sum, means))
+    assert probe.yardsticks(list(probe.DOORS), list(weights), [0], 3, False) == pytest.approx(best)
+    if len(set(weights)) == 1:
+        assert not [m for m in means if m[2] > 1.99 and sum(m) > 2.99]
+
+
+def test_each_objective_wins_its_own_measure_in_the_probing_game(call, tmp_path):
+    rewards = {}
+    for returns in ("differential", "cumulative"):
+        call(train, "--env", "probe", "--model", "tiny", "--returns", returns, "--out", returns, "--device", "cpu")
+        rewards[returns] = json.loads((tmp_path / returns / "eval.json").read_text())["reward_by_episode"]
+    assert rewards["differential"][-1] > rewards["cumulative"][-1]
+    assert sum(rewards["cumulative"]) > sum(rewards["differential"])
