@@ -104,7 +104,7 @@ def memory_needed(net: model.Transformer, args: Args, processes: int) -> dict[st
     total, layers = (sum(p.numel() for p in part.parameters()) for part in (net, net.layers))
     held = total - layers + layers // (processes if args.shard else 1)
     # fp32 weights, gradients and two moments; or a frozen base. The KL needs a copy of the former.
-    weights = held * size if args.lora else held * 16 + (total * size if args.kl else 0)
+    weights = held * size if args.lora else held * 16 + (total * size if args.needs_reference else 0)
     weights += 0 if args.lora else (args.learners - 1) * held * 16
     if args.lora:  # the sampler's snapshot, or on a CPU the merged fp32 copy that is saved
         weights += total * (4 if net.device.type == "cpu" else size)
@@ -134,7 +134,7 @@ def make_trainable(net: model.Transformer, args: Args) -> Reference | None:
         if args.shard:
             distributed.shard(net)
         net.to(net.device)
-        if not args.kl:
+        if not args.needs_reference:
             return None
         if args.lora:
             return lambda: lora.base(net)

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 def source(args: Args) -> str:
     """The model to load. A resumed run needs its starting model only as the base of adapters or of the KL."""
-    if args.resume and (args.resume / "state.pt").exists() and not (args.lora or args.kl):
+    if args.resume and (args.resume / "state.pt").exists() and not (args.lora or args.needs_reference):
         return str(args.resume / "model")
     return args.model
 

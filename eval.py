@@ -246,7 +246,7 @@ def reflection_test(trial: Trial, results: Weighted, seed: int) -> dict[str, Any
     def written_elsewhere(task: Task) -> tuple[list[tuple[Ids, ...]], list[float]]:
         chances: dict[tuple[Ids, ...], float] = {}
         for meta, weight in results:
-            member, seat, deal, _ = meta.task
+            member, seat, deal, *_ = meta.task
             other = (member.name != task.member.name or len(members) == 1) and (deal != task.deal or len(deals) == 1)
             if other and seat == task.seat and meta.lessons:
                 chances[tuple(meta.lessons)] = chances.get(tuple(meta.lessons), 0) + weight

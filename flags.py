@@ -68,7 +68,7 @@ def check(args: Args, given: dict[str, Any]) -> None:
     cli.check_range(args, "snapshot_every learners select_every", 1)
     cli.check_range(args, "steps reflection_draws top_k invalid_cost length_cost lr weight_decay warmup_steps", 0)
     cli.check_range(args, "explore entropy kl reflection_weight minibatch lora eval_temperature eval_top_k", 0)
-    cli.check_range(args, "token_budget switch_at fade_steps form_explore eval_episodes", 0)
+    cli.check_range(args, "token_budget switch_at fade_steps form_explore form_kl eval_episodes", 0)
     cli.check_range(args, "seed save_minutes", 0, 2**63)
     cli.check_range(args, "gamma_step gamma_traj lr_floor explore_floor", 0, 1)
     cli.check_range(args, "temperature reward_scale grad_norm clip weights stakes", 0, above=True)

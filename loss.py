@@ -39,8 +39,7 @@ class Targets(NamedTuple):
     column: Tensor  # into the row's legal tokens, or the vocabulary
     sampled: Tensor  # log-probability
     advantage: Tensor
-    weight: Tensor
-    explore: Tensor  # its share of the exploration budget
+    in_reflection: Tensor
 
 
 def clipped_loss(log_ratio: Tensor, advantage: Tensor, clip: float, dual_clip: float) -> Tensor:
@@ -66,19 +65,23 @@ def token_losses(
 
     if cut is not None:  # the regularisers see the whole distribution, or they could not bring a token back
         logp = Sampling(args.temperature).log_probs(logits)[0]
+    start = None if reference is None else Sampling(args.temperature).log_probs(reference)[0]
     if t.legal is not None:
         legal = t.legal >= 0
         logp = logp.masked_fill(~legal, 0)
         # KL(uniform, policy), up to a constant. Unlike entropy's, its gradient lasts when the policy is sure.
-        loss = loss - explore * t.explore * (logp.sum(1) / legal.sum(1))[t.row]
+        share = torch.where(t.in_reflection, args.form_explore, 1.0)
+        loss = loss - explore * share * (logp.sum(1) / legal.sum(1))[t.row]
+        if start is not None and args.form_kl:  # KL(start, policy), likewise
+            loss = loss - args.form_kl * t.in_reflection * (start.exp() * logp).sum(1)[t.row]
     elif args.style == "think":  # free text has no legal set, so its two likeliest tokens stand in
         loss = loss - explore * logp.topk(2).values.mean(1)[t.row]
     if args.entropy:
         loss = loss + args.entropy * (logp.exp() * logp).sum(1)[t.row]
-    if reference is not None:
-        kl = k3(Sampling(args.temperature).log_probs(reference)[0][t.row, t.column] - logp[t.row, t.column])
+    if start is not None:
+        kl = k3(start[t.row, t.column] - logp[t.row, t.column])
         loss, sums["kl"] = loss + args.kl * kl, kl.sum()
-    return (loss * t.weight).sum(), sums
+    return (loss * torch.where(t.in_reflection, args.reflection_weight, 1.0)).sum(), sums
 
 
 def decisions(turn: Turn) -> list[tuple[int, Ids]]:
@@ -103,11 +106,12 @@ def lay_out(turns: list[Turn], model: Transformer, args: Args) -> tuple[Tree, li
         span = tree.add(context(turn))
         if span.start < len(span.path):
             spans.append(span)
-        weights = (args.reflection_weight, args.form_explore) if turn.kind == "reflection" else (1.0, 1.0)
         nodes, (ids, logprobs) = span.path[len(turn.prompt) - 1 :].tolist(), turn.reply
         for i, legal in decisions(turn):
             column = legal.index(ids[i]) if legal else ids[i]
-            at.setdefault((nodes[i], legal), []).append((column, logprobs[i], turn.advantage, *weights))
+            at.setdefault((nodes[i], legal), []).append(
+                (column, logprobs[i], turn.advantage, turn.kind == "reflection")
+            )
 
     def chunks(keys: list[tuple[int, Ids]], width: int) -> Iterator[Targets]:
         size = max(1, LOGITS_AT_ONCE[device.type] // width)

@@ -36,6 +36,7 @@ class Task(NamedTuple):
     seat: int
     deal: int
     successor: Member | None = None  # under --switch-at, who takes over
+    later_deals: tuple[int, ...] = ()  # under --deal fresh, if they are not left to luck
 
 
 def opponent(game: Game, name: str) -> Any:
@@ -151,10 +152,13 @@ def draw_groups(game: Game, args: Args, rng: random.Random) -> list[list[Task]]:
         member = pick(pool, rng)
         return Task(member, task.seat, task.deal if task.deal in member.deals else rng.choice(member.deals))
 
-    def switching(task: Task) -> Task:
-        return task._replace(successor=pick(successors(task, pool), rng)) if args.switch_at else task
+    def completed(task: Task) -> Task:
+        """A group shares its fresh deals too, so that its baseline takes out the luck of the cards."""
+        later = rng.choices(task.member.deals, k=args.episodes - 1) if args.deal == "fresh" else ()
+        successor = pick(successors(task, pool), rng) if args.switch_at else None
+        return task._replace(successor=successor, later_deals=tuple(later))
 
     tasks = draw_tasks(game, pool, args.seat, args.groups, rng)
     if args.mixed_groups:
-        return [[switching(varied(task)) for _ in range(args.group_size)] for task in tasks]
-    return [[switching(task)] * args.group_size for task in tasks]
+        return [[completed(varied(task)) for _ in range(args.group_size)] for task in tasks]
+    return [[completed(task)] * args.group_size for task in tasks]

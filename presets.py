@@ -26,8 +26,11 @@ THINK = {  # few, long and all different, so there is little to gain from sharin
     "eval_tasks": 96,
 }
 REFLECTIONS_ONLY = {"reflection_draws": 4, "reflection_weight": 1.0, "test_reflections": True}
-WITH_FORM = {"form": True, "reflection_draws": 2, "steps": 40, "decay_steps": 40}
-TINY_WITH_FORM = {"reflection_draws": 0, "form_explore": 0.3, "groups": 48, "steps": 400, "decay_steps": 400}
+WITH_FORM = {"form": True, "form_kl": 1.0, "reflection_weight": 0.3, "reflection_draws": 2}
+WITH_FORM |= {"explore": 0.15, "steps": 50, "decay_steps": 50}
+# It cannot quote, and has no reason to write what it cannot yet read. It learns to read from the fading history.
+TINY_WITH_FORM = {"form": True, "fade_steps": 180, "form_explore": 0.2, "reflection_draws": 0}
+TINY_WITH_FORM |= {"groups": 48, "steps": 300, "decay_steps": 300}
 TINY = {"steps": 150, "decay_steps": 150, "lr": 1e-3, "reflection_draws": 2, "token_budget": 16384}
 PAPER = {
     "model": "Qwen/Qwen3-4B",
@@ -77,13 +80,15 @@ def whole_pool(env: str) -> dict[str, Any]:
 def defaults(given: dict[str, Any], env: str) -> dict[str, Any]:
     """Later layers win."""
     game, tiny, preset = envs.definitions(env), given.get("model") == "tiny", given.get("preset")
-    only_reflections = given.get("memory") == "reflections"
+    only_reflections = (BASELINES.get(preset or "", {}) | given).get("memory") == "reflections"
+    free_text = given.get("style") == "think" or preset in ("paper", "reflexion") or "reflection_tokens" in given
+    form = given.get("form", game.get("FORM") and not free_text)
     layers: list[tuple[object, dict[str, Any]]] = [
         (True, whole_pool(env) | game.get("DEFAULTS", {})),
         (tiny, TINY | game.get("TINY", {})),
+        (tiny and given.get("deal") == "fresh", game.get("TINY_FRESH", {})),
         (only_reflections, REFLECTIONS_ONLY),
-        (only_reflections and uses_form(given, game), WITH_FORM | (TINY_WITH_FORM if tiny else {})),
-        (given.get("deal") == "fresh" and tiny, game.get("TINY_FRESH", {})),
+        (only_reflections and form, TINY_WITH_FORM if tiny else WITH_FORM),
         (given.get("style") == "think", THINK),
         (preset == "paper", PAPER | game.get("PAPER", {})),
         (preset in ("mage", *BASELINES), MAGE | BASELINES.get(preset or "", {})),
@@ -91,8 +96,3 @@ def defaults(given: dict[str, Any], env: str) -> dict[str, Any]:
         (given.get("learners", 1) > 1 and not tiny, {"lora": 16, "lr": 5e-4}),
     ]
     return {name: x for applies, layer in layers if applies for name, x in layer.items()}
-
-
-def uses_form(given: dict[str, Any], game: dict[str, Any]) -> bool:
-    chooses = given.get("style") != "think" and given.get("preset") != "paper"
-    return given.get("form", bool(game.get("FORM")) and chooses and "reflection_tokens" not in given)

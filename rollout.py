@@ -61,13 +61,13 @@ def meta_episode(
     game: Game, meta: MetaEpisode, prompter: Prompter, luck: Luck, seed: int, reflection_seed: int
 ) -> Play:
     """Play `meta.task`, and fill in the rest of `meta`. Lessons that it holds already replace the model's own."""
-    args, (member, seat, deal, successor) = prompter.args, meta.task
+    args, (member, seat, deal, successor, later_deals) = prompter.args, meta.task
     memory: list[Ids] = []
     for n in range(args.episodes):
         if successor and n + 1 == args.switch_at:
             member = successor
         if n and args.deal == "fresh":
-            deal = member.deals[luck.below(len(member.deals))]
+            deal = later_deals[n - 1] if later_deals else member.deals[luck.below(len(member.deals))]
         episode, log = game.play(member.opponent, seat, deal, luck), []
         seen = advance(episode, None)
         while not isinstance(seen, End):
@@ -194,6 +194,6 @@ def transcript(meta: MetaEpisode, chat: Chat) -> dict[str, Any]:
         | ({"choices": [chat.decode(ids) for ids in turn.choices], "choice_ids": turn.choices} if turn.choices else {})
         for turn in meta.turns
     ]
-    member, seat, deal, successor = meta.task
+    member, seat, deal, successor, _ = meta.task
     task = {"opponent": member.name, "seat": seat, "deal": deal} | ({"successor": successor.name} if successor else {})
     return task | {"rewards": meta.rewards, "logs": [chat.decode(log) for log in meta.logs], "turns": turns}

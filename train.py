@@ -151,6 +151,8 @@ class Args:
     """The weight of an entropy bonus on every trained token."""
     kl: float = 0.0
     """The weight of the KL to the starting model."""
+    form_kl: float = 0.0
+    """The weight of KL(starting model, policy) over a form's lines, which keeps a pretrained model's lines true."""
     reflection_weight: float = 0.02
     """The weight of a reflection's token in the loss, where an action's is 1."""
     minibatch: int = 400
@@ -198,6 +200,11 @@ class Args:
     """Under torchrun, split the layers and their optimiser state across processes (FSDP2)."""
     save_minutes: float = 5.0
     """Time between checkpoints; 0 saves at every step."""
+
+    @property
+    def needs_reference(self) -> bool:
+        """Whether the loss looks at the starting model."""
+        return bool(self.kl or self.form_kl)
 
 
 HARDWARE = {"device", "dtype", "token_budget", "cache_tokens", "recompute", "shard", "save_minutes"}

@@ -73,7 +73,7 @@ def accumulate(
 ) -> Counter[str]:
     """Leave the gradient of the turns' mean token loss in the model, however the work is split."""
     count = max(1, sum(len(decisions(turn)) for turn in turns))
-    always = args.kl or args.entropy or (explore and args.style == "think")
+    always = args.needs_reference or args.entropy or (explore and args.style == "think")
     useful = [turn for turn in turns if always or turn.advantage or (explore and turn.choices)]
     useful.sort(key=context)
     parts = [useful[part] for part in subtrees([context(turn) for turn in useful], token_budget(model, args))]

@@ -1,29 +1,31 @@
 """Three doors, where finding out costs more than knowing pays. It tells MAGE's objective from LaMer's.
 
-The prize is behind the same door in every episode. To pass pays 1, the prize pays 2, and an empty
-door costs 4. So the best last episode (2) takes trying doors, and the best sum (3) is never to try.
+The prize is behind the same door in every episode. To pass pays 1, the prize pays 3, and an empty
+door costs 4. So the best last episode (3) takes trying doors, and the best sum (3) is never to try.
 """
 
 from functools import cache
 
 from envs import Ask, End, Episode, Luck
 
-RULES = "A prize of 2 is behind the same door each time. An empty door costs 4, and to pass pays 1."
+RULES = "A prize of 3 is behind the same door each time. An empty door costs 4, and to pass pays 1."
 UNIT = "coins"
 DOORS = ("left", "middle", "right")
 OPPONENTS = {door: door for door in DOORS}  # where the prize is
-PASS, PRIZE, EMPTY = 1, 2, -4
+PASS, PRIZE, EMPTY = 1, 3, -4
 
 # Without discounts, differential returns are exactly the last episode's reward, and cumulative ones the sum.
 DEFAULTS = {"gamma_traj": 1.0, "memory": "history", "groups": 6, "group_size": 16}
-TINY = {"groups": 6, "group_size": 32, "steps": 100, "decay_steps": 100}
+# Until it can read what it found, a door is a bad bet. Strong exploration keeps it opening them.
+TINY = {"groups": 6, "group_size": 32, "explore": 1.0, "steps": 150, "decay_steps": 150}
 
 
 def play(opponent: str, seat: int, deal: int, luck: Luck) -> Episode:
     action = yield Ask(" you take", ("pass", *DOORS))
     if action == "pass":
         return End(".", PASS, False)
-    return End(", the prize.", PRIZE, True) if action == opponent else End(", nothing.", EMPTY, False)
+    found = action == opponent
+    return End(f", {action}={'prize' if found else 'empty'}.", PRIZE if found else EMPTY, found)
 
 
 def yardsticks(

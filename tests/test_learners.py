@@ -65,7 +65,8 @@ def test_validation_is_neither_trained_on_nor_tested(given):
     game = envs.load(args.env)
     tested = [*population.from_args(game, args, "test"), *population.unseen(game, game.HELD_OUT, ())]
     used = [*population.training(game, args), *tested]
-    assert (validation := population.validation(game, args))
+    validation = population.validation(game, args)
+    assert validation
     for mine in validation:
         assert not [
             other for other in used if other.opponent == mine.opponent and any(d in other.deals for d in mine.deals)

@@ -165,8 +165,8 @@ def test_a_run_of_the_first_release_opens(call, tmp_path):
     call(train, *QUICK, "--steps", 2, "--out", "whole")
     call(train, *QUICK, "--steps", 1, "--out", "old")
     config = json.loads((tmp_path / "old/config.json").read_text())
-    later = """levels data success_only eval_split join snapshot_every pool stakes switch_at fade_steps form mixed_groups
-        form_explore learners select_every select_share eval_episodes test_reflections"""
+    later = """levels data success_only eval_split join snapshot_every pool stakes switch_at fade_steps form
+        mixed_groups form_explore form_kl learners select_every select_share eval_episodes test_reflections"""
     for name in later.split():
         del config[name]
     state = torch.load(tmp_path / "old/state.pt")

@@ -31,7 +31,7 @@ variants.again = "--lr 0.1"
 
 
 def rows(printed):
-    return [[cell.strip() for cell in line.split(" | ")] for line in printed.splitlines() if line.startswith("|")]
+    return [[cell.strip(" |") for cell in line.split(" | ")] for line in printed.splitlines() if line.startswith("|")]
 
 
 def test_the_table_is_the_runs_mean_interval_and_paired_difference(call, tmp_path):
@@ -55,7 +55,7 @@ def test_the_table_is_the_runs_mean_interval_and_paired_difference(call, tmp_pat
 
 def test_a_plan_shares_equal_runs_and_refuses_a_changed_one(call, refused, tmp_path):
     (file := tmp_path / "p.toml").write_bytes(PLAN.replace("\n", "\r\n").encode("utf-8-sig"))
-    assert [row[1] for row in rows(call(sweep, "--plan", file, "--no-train"))[2:4]] == ["0 |"] * 2
+    assert [row[1] for row in rows(call(sweep, "--plan", file, "--no-train"))[2:4]] == ["0"] * 2
     printed = call(sweep, "--plan", file)
     assert "episode_3" in printed and r"fast \| loose" in printed
     assert len(list(tmp_path.glob("runs/sweep-p/*/*/seed-*"))) == 4

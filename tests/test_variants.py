@@ -125,14 +125,16 @@ def test_an_opponent_switches_unannounced():
 
 def test_the_form_has_a_true_line_for_every_hand_and_offers_all_lines_always():
     for pick in (0, -1):
-        metas, chat, _ = played(memory="reflections", group_size=2, policy=scripted(pick=pick))
+        metas, chat, _ = played(memory="reflections", fade_steps=0, group_size=2, policy=scripted(pick=pick))
         for meta in metas:
             log, turn = chat.decode(meta.logs[0]), next(turn for turn in meta.turns if turn.kind == "reflection")
             assert f"he {log.partition(' he ')[2].partition('.')[0]}." in poker.FORM
             assert len(turn.choices) == len(poker.FORM) and turn.quotes == (poker.FORM[pick] in log)
 
 
-@pytest.mark.parametrize("given, step, share", [({}, 0, 0), *[({"fade_steps": 4}, s, 1 - s / 4) for s in (0, 1, 4)]])
+@pytest.mark.parametrize(
+    "given, step, share", [({"fade_steps": 0}, 0, 0), *[({"fade_steps": 4}, s, 1 - s / 4) for s in (0, 1, 4)]]
+)
 def test_only_fading_lets_history_cross(given, step, share):
     metas, chat, _ = played(step, memory="reflections", groups=8, **given)
     shown = [any(word in chat.decode(meta.turns[-1].prompt) for word in ("Won", "Lost")) for meta in metas]
@@ -198,7 +200,7 @@ def test_the_probing_games_optima_against_every_plan(weights):
     best["optimal_sum"] = max(map(sum, means))
     assert probe.yardsticks(list(probe.DOORS), list(weights), [0], 3, False) == pytest.approx(best)
     if len(set(weights)) == 1:
-        assert not [m for m in means if m[2] > 1.99 and sum(m) > 2.99]
+        assert not [m for m in means if m[2] > 2.99 and sum(m) > 2.99]
 
 
 def test_each_objective_wins_its_own_measure_in_the_probing_game(call, tmp_path):
