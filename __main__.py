@@ -4,7 +4,7 @@ import importlib
 import sys
 from pathlib import Path
 
-SCRIPTS = ("train", "eval", "sweep", "check")
+SCRIPTS = ("train", "eval", "report", "play", "sweep", "check")
 
 
 def main() -> None:

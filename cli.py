@@ -24,8 +24,8 @@ def given(kind: type, argv: list[str] | None = None) -> dict[str, Any]:
     argv = sys.argv[1:] if argv is None else argv
     with box_as_line():
         values = dataclasses.asdict(tyro.cli(kind, args=argv))
-    typed = {word.partition("=")[0].replace("_", "-") for word in argv}
-    return {name: x for name, x in values.items() if x is not None and {flag(name), flag(f"no_{name}")} & typed}
+    words = {word.partition("=")[0].replace("_", "-") for word in argv}
+    return {name: x for name, x in values.items() if x is not None and {flag(name), flag(f"no_{name}")} & words}
 
 
 @contextmanager
@@ -52,8 +52,9 @@ def check_range(values: object, names: str, low: float, high: float = math.inf, 
             require(fits, f"{flag(name)} must be {wanted}, not {x}")
 
 
-def mistyped(kind: type, values: dict[str, Any]) -> list[str]:
-    """The names in `values`, which come from a file, that are no field of `kind` or do not fit theirs."""
+def typed(kind: type, values: dict[str, Any], source: object) -> dict[str, Any]:
+    """Values from a file, with lists as tuples. Each must be a field of `kind`, and fit it."""
+    values = {name: tuple(x) if isinstance(x, list) else x for name, x in values.items()}
     hints, defaults = get_type_hints(kind), dataclasses.asdict(kind())
 
     def fits(value: Any, default: Any, hint: Any) -> bool:
@@ -63,4 +64,6 @@ def mistyped(kind: type, values: dict[str, Any]) -> list[str]:
             value, {float: (int, float), type(None): (str, Path, type(None))}.get(type(default), type(default))
         )
 
-    return [name for name, x in values.items() if name not in hints or not fits(x, defaults[name], hints[name])]
+    wrong = [name for name, x in values.items() if name not in hints or not fits(x, defaults[name], hints[name])]
+    require(not wrong, f"{source} has unknown or mistyped settings: {', '.join(wrong)}")
+    return values

@@ -15,9 +15,9 @@ def require(condition: object, message: str) -> None:
         raise UserError(message)
 
 
-def printable(text: str) -> str:
+def printable(text: str, keep: str = "") -> str:
     """Spell out control characters, so that a terminal shows them and does not obey them."""
-    return "".join(ascii(c)[1:-1] if unicodedata.category(c) == "Cc" else c for c in text)
+    return "".join(ascii(c)[1:-1] if unicodedata.category(c) == "Cc" and c not in keep else c for c in text)
 
 
 @contextmanager

@@ -216,6 +216,11 @@ def uses_luck(game: envs.Game, tasks: list[Task], args: Args) -> bool:
     return luck.random.getstate() != envs.Luck(0).random.getstate()
 
 
+def pool_of(game: envs.Game, args: Args) -> tuple[list[Member], envs.Split]:
+    splits: list[envs.Split] = [args.eval_split, "all", "train"]  # nothing may be held out, as with a single level
+    return next((pool, split) for split in splits if (pool := population.from_args(game, args, split)))
+
+
 def set_up(agent: Agent, game: envs.Game, pool: list[Member], args: Args) -> Trial:
     import rivals
     from generate import Sampler, Sampling
@@ -264,9 +269,8 @@ def evaluate(
     agent: Agent, game: envs.Game, args: Args, trained: Args | None, seed: int = 0
 ) -> tuple[dict[str, Any], Weighted]:
     """The report on the pool in `args`, and its meta-episodes. Held-out opponents that `trained` lacks play too."""
-    splits: list[envs.Split] = [args.eval_split, "all", "train"]  # nothing may be held out, as with a single level
-    split = next(split for split in splits if population.from_args(game, args, split))
-    trial = set_up(agent, game, population.from_args(game, args, split), args)
+    pool, split = pool_of(game, args)
+    trial = set_up(agent, game, pool, args)
     report, results = measure(trial, seed)
     report["split"] = split if game.holds_out_deals else None
     if args.test_reflections and trial.prompter.reflects:

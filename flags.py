@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,10 +24,7 @@ def merged(kind: type[Args], given: dict[str, Any], run: Path | None) -> dict[st
     env = given.get("env", kind.env)
     if envs.is_file(env):
         given = given | {"env": (env := str(Path(env).resolve()))}
-    base = runs.read_config(run) if run else presets.defaults(given, env)
-    base = {name: tuple(x) if isinstance(x, list) else x for name, x in base.items()}
-    wrong = cli.mistyped(kind, base)
-    require(not wrong, f"{run / 'config.json' if run else env} has unknown or mistyped settings: {', '.join(wrong)}")
+    base = runs.read_settings(run, kind) if run else cli.typed(kind, presets.defaults(given, env), env)
     if run and "env" in given and not envs.same_game(env, base.get("env", kind.env)):
         base |= {"levels": None, "data": None, "seat": "both", "join": (), "form": False} | presets.whole_pool(env)
     if given.get("levels") and "resume" not in given and str(Path(given["levels"]).resolve()) != base.get("levels"):
@@ -136,6 +134,7 @@ def check_training(args: Args, given: dict[str, Any]) -> None:
             ("select_share" in new and args.learners == 1, "--select-share", "--learners 1", "it takes two"),
         ]
     )
+    require(not args.tensorboard or find_spec("tensorboard"), '--tensorboard needs it: pip install ".[tensorboard]"')
     if args.learners > 1:
         enough = len(population.validation(game, args)) > bool(args.switch_at)
         require(enough, f"--learners needs more to validate on than --env {args.env} has: give the game a VALIDATION")

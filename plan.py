@@ -25,7 +25,7 @@ class Experiment:
     variants: dict = field(default_factory=dict)  # name: train.py's flags. The others are compared with the first
     flags: str = ""  # for all of them
     eval: str = ""  # eval.py's
-    measures: list = field(default_factory=lambda: ["last", "sum", "pass", "held_out"])
+    measures: tuple[str, ...] = ("last", "sum", "pass", "held_out")
     seeds: int = 3
 
 
@@ -44,10 +44,8 @@ def read(file: Path) -> dict[str, Experiment]:
     shared = {name: x for name, x in content.items() if name not in tables}
     experiments = {}
     for name, table in (tables or {file.stem: {}}).items():
-        wrong = cli.mistyped(Experiment, shared | table)
-        require(not wrong, f"[{name}] in {file} has unknown or mistyped keys: {', '.join(wrong)}")
-        flags = f"{shared.get('flags', '')} {table.get('flags', '')}"
-        experiments[name] = experiment = replace(Experiment(**shared | table), flags=flags)
+        own = Experiment(**cli.typed(Experiment, shared | table, f"[{name}] in {file}"))
+        experiments[name] = experiment = replace(own, flags=f"{shared.get('flags', '')} {table.get('flags', '')}")
         strings = all(isinstance(x, str) for x in (*experiment.variants.values(), *experiment.measures))
         require(experiment.variants and strings, f'[{name}] in {file} needs variants, such as variants.a = "--lr 1e-3"')
     return experiments
@@ -116,7 +114,7 @@ def check_same(run: Run) -> None:
         saved, asked = asdict(train.Args()) | runs.read_config(run.folder), asdict(run.args)
         changed = [
             cli.flag(name)
-            for name in sorted(asked.keys() - train.HARDWARE - {"out", "resume", "preset"})
+            for name in sorted(asked.keys() - train.INCIDENTAL - {"out", "resume", "preset"})
             if runs.to_json(saved[name]) != runs.to_json(asked[name])
         ]
         require(not changed, f"{run.folder} was run with another {', '.join(changed)}: move it, or give another --out")

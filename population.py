@@ -113,6 +113,14 @@ def seats(game: Game, choice: str) -> list[int]:
     return list(range(game.SEATS)) if choice == "both" else [("first", "second").index(choice)]
 
 
+def yardsticks(game: Game, pool: list[Member], args: Args) -> dict[str, float]:
+    """The game's, which know nothing of models or of switches."""
+    opponents, weights = [member.opponent for member in pool], [member.weight for member in pool]
+    if args.switch_at or any(isinstance(each, Rival) for each in opponents):
+        return {}
+    return game.yardsticks(opponents, weights, seats(game, args.seat), args.episodes, args.deal == "fresh")
+
+
 def every_task(game: Game, pool: list[Member], seat: str) -> list[Task]:
     return [Task(member, *parts) for member in pool for parts in product(seats(game, seat), member.deals)]
 

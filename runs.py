@@ -6,7 +6,7 @@ transcripts.jsonl   a sampled meta-episode per step
 model/, adapter/    for transformers and for peft
 state.pt            all that resuming needs, in one file so that one rename replaces it
 eval.json           the last evaluation
-
+report.html         the page that report.py writes
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+import cli
 from errors import UserError, require
 
 FORMAT = 1
@@ -128,3 +129,7 @@ def read_config(folder: Path) -> dict[str, Any]:
     version = config.pop("format")
     require(version == FORMAT, f"{folder} has format {version!r}, and this nanomage reads format {FORMAT}: upgrade it")
     return config
+
+
+def read_settings(folder: Path, kind: type) -> dict[str, Any]:
+    return cli.typed(kind, read_config(folder), folder / "config.json")

@@ -10,7 +10,7 @@ import envs
 import population
 from errors import printable
 from intervals import cell, estimate
-from population import Member, Rival, Task
+from population import Member, Task
 
 if TYPE_CHECKING:
     from rollout import MetaEpisode
@@ -48,9 +48,7 @@ def summarise(results: Weighted, exact: bool, game: envs.Game, pool: list[Member
         }
 
     by_member = grouped(results, lambda task: task.member.name)
-    opponents, weights = [member.opponent for member in pool], [member.weight for member in pool]
-    known = not args.switch_at and not any(isinstance(opponent, Rival) for opponent in opponents)
-    yardsticks = game.yardsticks(opponents, weights, seats, args.episodes, args.deal == "fresh") if known else {}
+    yardsticks = population.yardsticks(game, pool, args)
     report: dict[str, Any] = {"exact": exact} | with_seats(results) | {"yardsticks": yardsticks, "headroom": None}
     # Those who stop at a success are missing from the last episode, so its mean compares with nothing.
     if (

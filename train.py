@@ -200,6 +200,8 @@ class Args:
     """Under torchrun, split the layers and their optimiser state across processes (FSDP2)."""
     save_minutes: float = 5.0
     """Time between checkpoints; 0 saves at every step."""
+    tensorboard: bool = False
+    """Also write the metrics to RUN/tensorboard, live."""
 
     @property
     def needs_reference(self) -> bool:
@@ -207,7 +209,8 @@ class Args:
         return bool(self.kl or self.form_kl)
 
 
-HARDWARE = {"device", "dtype", "token_budget", "cache_tokens", "recompute", "shard", "save_minutes"}
+# These leave what is learned alone, so a resumed run may change them.
+INCIDENTAL = {"device", "dtype", "token_budget", "cache_tokens", "recompute", "shard", "save_minutes", "tensorboard"}
 
 
 def resolve(given: dict[str, Any], run: Path | None = None, training: bool = True) -> Args:
@@ -252,18 +255,15 @@ def train_step(learner: Learner, step: int) -> tuple[dict[str, Any], dict[str, A
 
 
 def train(args: Args, quiet: bool = False) -> None:
-    """Train, or go on training. A `quiet` run prints nothing, and leaves evaluation to the caller."""
-    from tqdm import tqdm
-
+    """Train, or go on training. A `quiet` run prints nothing, and leaves evaluation and the report to the caller."""
     import agent as agents
     import checkpoint
     import distributed
-    import eval as evaluation
     import hardware
     import learners
-    import summary
+    import progress
 
-    game, first = envs.load(args.env, args.levels, args.data), distributed.RANK == 0
+    game = envs.load(args.env, args.levels, args.data)
     require(population.from_args(game, args), f"--env {args.env} has no training tasks for this pool")
     require(distributed.WORLD > 1 or not args.shard, "--shard needs several processes: use torchrun, or --no-shard")
     agent = agents.load(checkpoint.source(args), game, args, training=True)
@@ -273,47 +273,27 @@ def train(args: Args, quiet: bool = False) -> None:
         step = checkpoint.restore(run, team, args)
         if step == 0:
             checkpoint.save(run, team, step)
-
-        def evaluate() -> None:
-            best, how_chosen = team.best(step)
-            report = {"step": step} | how_chosen | evaluation.evaluate(best.agent, game, args, args)[0]
-            if first:
-                print(f"\nAt step {step}\n{summary.table(report)}\n", flush=True)
-                runs.write_json(run / "eval.json", report)
-
         if step < args.steps and not quiet:
-            evaluate()
+            progress.evaluate(run, team, game, step)
+
         saved = time.monotonic()
-        with (
-            checkpoint.ctrl_c() as pressed,
-            tqdm(total=args.steps, initial=step, disable=quiet or not first or step == args.steps, unit="step") as bar,
-        ):
+        with checkpoint.ctrl_c() as pressed, progress.logging(run, args, game.UNIT, step, quiet) as log:
             while step < args.steps:
-                row, transcript = team.each(train_step, step)
+                log(*team.each(train_step, step))
                 step += 1
-                if first:
-                    runs.append(run / "metrics.jsonl", row)
-                    runs.append(run / "transcripts.jsonl", {"step": step} | transcript)
-                rewards = " ".join(f"{x:+.2f}" for x in row["reward_by_episode"] if x is not None)
-                bar.set_postfix_str(f"{game.UNIT} by episode {rewards}", refresh=False)
-                bar.update()
                 stop = distributed.anyone(pressed.is_set())
                 if stop or step == args.steps or distributed.anyone(time.monotonic() - saved >= 60 * args.save_minutes):
                     checkpoint.save(run, team, step)
                     saved = time.monotonic()
                 if stop:
                     raise KeyboardInterrupt
-        for learner in team.learners:
-            learner.optimizer.state.clear()
         if not quiet:
-            evaluate()
-        if first and not quiet:
-            print(f"The run is in {run}")
+            progress.finish(run, team, game, step)
 
 
 def resumed(given: dict[str, Any], run: Path) -> Args:
     """A run goes on as it began. Only its length and how it uses the hardware may change."""
-    free = {"resume", "steps", *HARDWARE}
+    free = {"resume", "steps", *INCIDENTAL}
     config = runs.read_config(run)  # and where its files lie, once they have moved
     free |= {
         name

@@ -113,6 +113,7 @@ def command(script, *flags, launcher=(), **env):
 def call(monkeypatch, tmp_path, capsys):
     """Run a script's main in this process, in a scratch folder, and return what it printed."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("report.available", lambda: False)  # a page after every run would double the suite's time
 
     def run(script, *flags):
         monkeypatch.setattr(sys, "argv", [f"{script.__name__}.py", *map(str, flags)])

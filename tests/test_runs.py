@@ -166,7 +166,8 @@ def test_a_run_of_the_first_release_opens(call, tmp_path):
     call(train, *QUICK, "--steps", 1, "--out", "old")
     config = json.loads((tmp_path / "old/config.json").read_text())
     later = """levels data success_only eval_split join snapshot_every pool stakes switch_at fade_steps form
-        mixed_groups form_explore form_kl learners select_every select_share eval_episodes test_reflections"""
+        mixed_groups form_explore form_kl learners select_every select_share eval_episodes test_reflections
+        tensorboard"""
     for name in later.split():
         del config[name]
     state = torch.load(tmp_path / "old/state.pt")
@@ -228,7 +229,7 @@ def test_no_network(tmp_path):
     assert done.returncode == 1 and len(done.stderr.splitlines()) == 1 and "--model tiny" in done.stderr
 
 
-@pytest.mark.parametrize("script", ["train.py", "eval.py", "check.py", "sweep.py"])
+@pytest.mark.parametrize("script", ["train.py", "eval.py", "check.py", "sweep.py", "report.py", "play.py"])
 def test_help_does_not_import_torch(script):
     done = command(script, "--help", launcher=["-X", "importtime"])
     assert done.returncode == 0 and "--help" in done.stdout and "torch" not in done.stderr

@@ -1,0 +1,150 @@
+"""Play against a trained agent, or watch it: `python play.py --run RUN [--opponent NAME]`."""
+
+from __future__ import annotations
+
+import random
+from contextlib import suppress
+from copy import copy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import cli
+import envs
+import eval as evaluation
+import population
+from envs import Ask, End, Luck, advance
+from errors import one_line, printable, require
+from prompts import read_action, result
+
+if TYPE_CHECKING:
+    from eval import Trial
+    from prompts import Prompter
+    from rivals import Steps
+    from rollout import MetaEpisode
+
+
+@dataclass(frozen=True)
+class PlayArgs:
+    """Play a meta-episode against a trained agent. With --opponent, or in a one-player game, watch it play."""
+
+    run: Path | None = None
+    """A run folder."""
+    opponent: str | None = None
+    """Watch the agent against this opponent, or on this class of tasks."""
+    seat: Literal["first", "second"] | None = None
+    """Where the agent sits. By default, drawn from the seats that it trained in."""
+    episodes: int | None = None
+    """By default, as it was trained."""
+    deal: Literal["replay", "fresh"] | None = None
+    """Whether each episode replays the same deal. By default, as it was trained."""
+    temperature: float | None = None
+    """0 is greedy. By default, as it is evaluated."""
+    seed: int | None = None
+    """Fixes the seat, the deal and all luck. By default, they are new each time."""
+    env: str | None = None
+    """The game's file, if it has moved."""
+    levels: Path | None = None
+    """A file of Sokoban levels."""
+    data: Path | None = None
+    """The folder of WebShop's or ALFWorld's files."""
+    device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
+    """The first of these that there is."""
+
+
+def say(text: str) -> None:
+    print(printable(text, keep="\n"), flush=True)
+
+
+def situation(ask: Ask) -> str:
+    board = (ask.picture or ask.view).strip("\n")
+    return f"\n{board}\n" * bool(board) + ask.text.strip(", ")
+
+
+def ask_person(ask: Ask) -> str:
+    """Until they type a legal action, or the start of just one."""
+    while True:
+        typed = input(printable(f"{situation(ask)} [{' / '.join(ask.actions)}] ", keep="\n")).strip()
+        begun = [action for action in ask.actions if typed and action.casefold().startswith(typed.casefold())]
+        if action := read_action(typed, ask) or (begun[0] if len(begun) == 1 else None):
+            return action
+        if typed.casefold() in ("q", "quit", "exit"):
+            raise EOFError
+        say(f"{typed!r} is not a move here. Type one of those in brackets, or quit.")
+
+
+def begin(n: int, meta: MetaEpisode, prompter: Prompter) -> None:
+    if 0 < n <= len(meta.lessons):
+        say(f"The agent reflects:{prompter.chat.decode(meta.lessons[n - 1])}")
+    say(f"\nEpisode {n + 1}")
+
+
+def against_person(trial: Trial, task: population.Task, rng: random.Random) -> list[float]:
+    """The person plays the game as an agent would, with the agent as its rival."""
+    from rivals import Match
+
+    match, deal, rewards = Match(trial.game, "", trial.prompter, rng.getrandbits(62)), task.deal, []
+    say(f"You move {('second', 'first')[task.seat]}, and the agent is 'he'. Type quit to leave.")
+    if trial.args.deal == "replay" and len(task.member.deals) > 1:
+        say("Each episode replays the same deal. For new cards each time, add --deal fresh.")
+    if not trial.prompter.reflects:
+        say(f"This agent writes no reflections: it was trained with --memory {trial.args.memory}.")
+    for n in range(trial.args.episodes):
+        begin(n, match.meta, trial.prompter)
+        deal = rng.choice(task.member.deals) if trial.args.deal == "fresh" else deal
+        seen = advance(episode := match.episode(1 - task.seat, deal, rng.getrandbits(62)), None)
+        while not isinstance(seen, End):
+            seen = advance(episode, ask_person(seen) if isinstance(seen, Ask) else trial.policy([seen])[0])
+        say(result(seen).strip(",. ") + ".")
+        rewards.append(seen.reward)
+    return rewards
+
+
+def watch(trial: Trial, task: population.Task, rng: random.Random) -> list[float]:
+    from rollout import MetaEpisode, drive, meta_episode
+
+    meta, prompter, game = MetaEpisode(task), trial.prompter, copy(trial.game)
+
+    def narrated(*setup: Any) -> Steps:
+        begin(len(meta.rewards), meta, prompter)
+        seen = advance(episode := trial.game.play(*setup), None)
+        while not isinstance(seen, End):
+            answer = yield seen
+            if isinstance(seen, Ask):
+                thought = f"\nThe agent thinks: {prompter.chat.decode(meta.turns[-1].reply.ids)}" * prompter.think
+                say(f"{situation(seen)} {answer or 'make no valid move'}{thought}")
+            seen = advance(episode, answer)
+        say(result(seen).strip(",. ") + ".")
+        return seen
+
+    game.play = narrated
+    say(f"The agent, which is 'you' below, meets {task.member.name}.")
+    luck, seed, reflection_seed = Luck(rng.getrandbits(62)), rng.getrandbits(62), rng.getrandbits(62)
+    return drive([meta_episode(game, meta, prompter, luck, seed, reflection_seed)], trial.policy)[0].rewards
+
+
+def main() -> None:
+    with one_line(), suppress(EOFError):
+        given = cli.given(PlayArgs)
+        own = PlayArgs(**given)
+        require(own.run, "give the agent's folder: --run RUN")
+        given = {name: x for name, x in given.items() if name not in ("opponent", "seed")} | {"switch_at": 0}
+        args, _ = evaluation.prepare(given | ({"opponents": (own.opponent,)} if own.opponent else {}))
+
+        import agent as agents
+
+        game, rng = envs.load(args.env, args.levels, args.data), random.Random(own.seed)
+        agent = agents.load(f"{own.run}/model", game, args)
+        trial = evaluation.set_up(agent, game, evaluation.pool_of(game, args)[0], args)
+        [task] = population.draw_tasks(game, trial.pool, args.seat, 1, rng)
+        say(game.RULES)
+        person = game.other_side and not own.opponent
+        try:
+            rewards = (against_person if person else watch)(trial, task, rng)
+        finally:
+            print()
+        say(f"{'Your' if person else 'Its'} {game.UNIT} by episode: {', '.join(f'{round(x, 2):+g}' for x in rewards)}")
+
+
+if __name__ == "__main__":
+    main()
