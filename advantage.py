@@ -40,9 +40,8 @@ def episode_payments(rewards: list[float], kind: str = "differential") -> list[f
 def turn_returns(meta: MetaEpisode, args: Args, gamma_step: float) -> list[float]:
     """G(n, t) = gamma_step ^ (turns left) * (payment(n) + gamma_traj * G(n + 1, first turn))."""
     rewards = [1.0 if success else -1.0 for success in meta.successes] if args.success_only else meta.rewards
-    payments = episode_payments(
-        [args.reward_scale * meta.task.member.stakes * reward for reward in rewards], args.returns
-    )
+    scale = args.reward_scale * meta.task.member.stakes
+    payments = episode_payments([scale * reward for reward in rewards], args.returns)
     gamma_traj = 0.0 if args.returns == "single" else args.gamma_traj
     returns, opening, i = [0.0] * len(meta.turns), 0.0, len(meta.turns) - 1
     for episode in reversed(range(len(payments))):
@@ -54,6 +53,11 @@ def turn_returns(meta: MetaEpisode, args: Args, gamma_step: float) -> list[float
     return returns
 
 
+def turn_scores(meta: MetaEpisode, args: Args, gamma_step: float) -> list[float]:
+    """Each turn's return, less its own penalty."""
+    return [g - turn.penalty for g, turn in zip(turn_returns(meta, args, gamma_step), meta.turns, strict=True)]
+
+
 def mean(values: list[float]) -> float:
     """Exact when the values are equal, so that such a group's advantages are 0 and can be skipped."""
     return values[0] + sum(value - values[0] for value in values) / len(values)
@@ -61,9 +65,7 @@ def mean(values: list[float]) -> float:
 
 def group_term(group: list[MetaEpisode], args: Args) -> list[list[float]]:
     """Each turn's episode, against the same episode in the group's other meta-episodes."""
-    scores = [
-        [g - turn.penalty for g, turn in zip(turn_returns(meta, args, 1.0), meta.turns, strict=True)] for meta in group
-    ]
+    scores = [turn_scores(meta, args, 1.0) for meta in group]
     by_episode = defaultdict(list)
     for meta, row in zip(group, scores, strict=True):
         own = defaultdict(list)
@@ -106,13 +108,7 @@ def observe(stats: tuple[float, float, float], rows: list[list[float]]) -> tuple
 
 def assign(groups: list[list[MetaEpisode]], stats: Stats, args: Args) -> None:
     """Fold this step into the running `stats`, then set every turn's `advantage`."""
-    scores = [
-        [
-            [g - turn.penalty for g, turn in zip(turn_returns(meta, args, args.gamma_step), meta.turns, strict=True)]
-            for meta in group
-        ]
-        for group in groups
-    ]
+    scores = [[turn_scores(meta, args, args.gamma_step) for meta in group] for group in groups]
     owners = [group[0].task.member.name if args.norm == "agent" else "all" for group in groups]
     rows: dict[str, list[list[float]]] = defaultdict(list)
     for owner, group_scores in zip(owners, scores, strict=True):

@@ -94,12 +94,13 @@ def over_training(ax: Axes, variants: Variants, value: Callable[[dict[str, Any]]
 
 
 def mark_yardsticks(ax: Axes, variants: Variants) -> None:
-    """If they are the same for all, and a success does not take players out of the last episode."""
-    first, *others = (seeds[0] for seeds in variants.values())
-    if all(run.yardsticks == first.yardsticks and not run.args.stop_at_success for run in (first, *others)):
-        for name, dashes in (("optimal", "--"), ("memoryless", ":")):
-            if (y := first.yardsticks.get(name)) is not None:
-                ax.axhline(y, color="#555", linestyle=dashes, linewidth=1, label=f"{name} {y:.3f}")
+    """Those of the first variant with the most episodes, unless a success takes players out of the last one."""
+    label = max(variants, key=lambda label: variants[label][0].args.episodes)
+    run = variants[label][0]
+    whose = "" if all(seeds[0].yardsticks == run.yardsticks for seeds in variants.values()) else f" for {short(label)}"
+    for name, dashes in (("optimal", "--"), ("memoryless", ":")):
+        if (y := run.yardsticks.get(name)) is not None and not run.args.stop_at_success:
+            ax.axhline(y, color="#555", linestyle=dashes, linewidth=1, label=f"{name} {y:.3f}{whose}")
 
 
 def rewards(variants: Variants) -> bytes:

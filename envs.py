@@ -17,9 +17,9 @@ import own_game
 from errors import require
 
 BLANK = "..."  # in a turn's only action, as in `search[...]`, it stands for words of the model's own
-# Given LIVE as its opponent, a game with `other_side` yields WAIT at the opponent's turn, and is sent its action.
-LIVE: Any = "live"
-WAIT: Any = "wait"
+# The opponent may be LIVE: a model or a person. At its turn, a game then says `action = yield WAIT`. See rivals.py.
+LIVE: Any = object()
+WAIT: Any = object()
 Split = Literal["train", "test", "all"]
 
 

@@ -9,9 +9,8 @@ from __future__ import annotations
 import random
 import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -21,7 +20,9 @@ import population
 import presets
 import runs
 import summary
+import swaps
 from errors import one_line, require
+from exact import enumerated
 from population import Member, Task
 
 if TYPE_CHECKING:
@@ -31,8 +32,6 @@ if TYPE_CHECKING:
     from rollout import MetaEpisode, Play, Policy
     from summary import Weighted
     from train import Args
-
-MOST_BRANCHES = 10_000  # meta-episodes, past which sampling replaces enumeration
 
 
 @dataclass(frozen=True)
@@ -101,42 +100,6 @@ class EvalArgs:
     """Print one JSON object in place of the table."""
 
 
-class TooManyBranches(BaseException):
-    """Not an Exception, so that it passes through a game's own handlers."""
-
-
-class Branch(envs.Luck):
-    """Luck that follows a script, then takes each first possibility and notes the others."""
-
-    def __init__(self, script: tuple[int, ...]) -> None:
-        self.script, self.chance = script, 1.0
-        self.taken: list[int] = []
-        self.others: list[tuple[int, ...]] = []
-        self.breadth = 1  # Knuth's estimate of the number of branches
-
-    def pick(self, weights: Sequence[float]) -> int:
-        possible = [i for i, weight in enumerate(weights) if weight > 0]
-        if len(self.taken) < len(self.script):
-            choice = self.script[len(self.taken)]
-        else:
-            choice, self.breadth = possible[0], self.breadth * len(possible)
-            if self.breadth > MOST_BRANCHES:
-                raise TooManyBranches
-            self.others += [(*self.taken, other) for other in possible[1:]]
-        self.taken.append(choice)
-        self.chance *= weights[choice] / sum(weights)
-        return choice
-
-    def below(self, n: int) -> int:
-        if n > 100:
-            raise TooManyBranches
-        return self.pick([1] * n)
-
-    @property
-    def random(self) -> random.Random:  # type: ignore[override]
-        raise TooManyBranches
-
-
 @dataclass
 class Trial:
     """A policy and a pool to measure it on."""
@@ -156,30 +119,6 @@ class Trial:
             task = task._replace(successor=others[luck.pick([member.weight for member in others])])
         meta = MetaEpisode(task, lessons=self.lessons(task, luck))
         return meta_episode(self.game, meta, self.prompter, luck, seed, reflection_seed)
-
-
-def enumerated(trial: Trial) -> Weighted | None:
-    """Every meta-episode that a deterministic policy can play, with its chance; None if there are too many."""
-    from rollout import drive
-
-    game, pool, args = trial.game, trial.pool, trial.args
-    seats = population.seats(game, args.seat)
-    most = args.eval_tasks if args.style == "think" else MOST_BRANCHES  # long replies make each branch costly
-    if len(seats) * sum(len(member.deals) ** (args.episodes if args.deal == "fresh" else 1) for member in pool) > most:
-        return None
-    done: Weighted = []
-    todo = [(task, Branch(())) for task in population.every_task(game, pool, args.seat)]
-    while todo:
-        try:
-            metas = drive([trial.start(task, luck) for task, luck in todo], trial.policy, args.cache_tokens)
-        except TooManyBranches:
-            return None
-        if len(done) + sum(luck.breadth for _, luck in todo) > most:
-            return None
-        chances = [task.member.weight / len(task.member.deals) * luck.chance for task, luck in todo]
-        done += zip(metas, chances, strict=True)
-        todo = [(task, Branch(script)) for task, luck in todo for script in luck.others]
-    return done
 
 
 def sampled(trial: Trial, seed: int) -> Weighted:
@@ -217,8 +156,11 @@ def uses_luck(game: envs.Game, tasks: list[Task], args: Args) -> bool:
 
 
 def pool_of(game: envs.Game, args: Args) -> tuple[list[Member], envs.Split]:
+    """Snapshots that only joined the pool are left out, so that all checkpoints meet the same opponents."""
     splits: list[envs.Split] = [args.eval_split, "all", "train"]  # nothing may be held out, as with a single level
-    return next((pool, split) for split in splits if (pool := population.from_args(game, args, split)))
+    pool, split = next((pool, split) for split in splits if (pool := population.from_args(game, args, split)))
+    snapshots = [name for name in population.rivals(game, args) if name in args.join and name.startswith("self")]
+    return population.weighed([member for member in pool if member.name not in snapshots]) if snapshots else pool, split
 
 
 def set_up(agent: Agent, game: envs.Game, pool: list[Member], args: Args) -> Trial:
@@ -239,32 +181,6 @@ def measure(trial: Trial, seed: int = 0) -> tuple[dict[str, Any], Weighted]:
     return summary.summarise(results, every is not None, trial.game, trial.pool, trial.args), results
 
 
-def reflection_test(trial: Trial, results: Weighted, seed: int) -> dict[str, Any]:
-    """Measure with the reflections blanked, then with those that were written in the other tasks of `results`.
-
-    Another task has the same seat, another opponent and another deal, wherever there is another.
-    """
-    blanks: list[Ids] = [()] * trial.args.episodes
-    members, deals = ({part(meta.task) for meta, _ in results} for part in (lambda t: t.member.name, lambda t: t.deal))
-
-    @cache
-    def written_elsewhere(task: Task) -> tuple[list[tuple[Ids, ...]], list[float]]:
-        chances: dict[tuple[Ids, ...], float] = {}
-        for meta, weight in results:
-            member, seat, deal, *_ = meta.task
-            other = (member.name != task.member.name or len(members) == 1) and (deal != task.deal or len(deals) == 1)
-            if other and seat == task.seat and meta.lessons:
-                chances[tuple(meta.lessons)] = chances.get(tuple(meta.lessons), 0) + weight
-        return list(chances) or [()], list(chances.values()) or [1.0]
-
-    def swapped(task: Task, luck: envs.Luck) -> list[Ids]:
-        lessons, chances = written_elsewhere(Task(Member(task.member.name, None, 1), task.seat, task.deal))
-        return [*lessons[luck.pick(chances)], *blanks]  # the other may have stopped sooner
-
-    tests = {"blanked": lambda _task, _luck: blanks} | ({"swapped": swapped} if len(members) * len(deals) > 1 else {})
-    return {name: measure(replace(trial, lessons=lessons), seed)[0] for name, lessons in tests.items()}
-
-
 def evaluate(
     agent: Agent, game: envs.Game, args: Args, trained: Args | None, seed: int = 0
 ) -> tuple[dict[str, Any], Weighted]:
@@ -274,11 +190,12 @@ def evaluate(
     report, results = measure(trial, seed)
     report["split"] = split if game.holds_out_deals else None
     if args.test_reflections and trial.prompter.reflects:
-        report |= reflection_test(trial, results, seed)
+        report |= {name: measure(other, seed)[0] for name, other in swaps.trials(trial, results).items()}
     unseen = population.unseen(game, game.HELD_OUT, [*trained.opponents, *trained.join]) if trained else []
     if len(unseen) > bool(args.switch_at):  # a switch takes two
         report["held_out"] = measure(replace(trial, pool=unseen), seed)[0]
     how = {"env": args.env, "unit": game.UNIT, "temperature": args.eval_temperature, "switch_at": args.switch_at}
+    how["stop_at_success"] = args.stop_at_success
     return how | report, results
 
 
@@ -301,8 +218,6 @@ def prepare(given: dict[str, Any]) -> tuple[Args, Args | None]:
     if own.split:
         game = envs.load(args.env, args.levels, args.data)
         require(population.from_args(game, args, own.split), f"--split {own.split} has no deals for this pool")
-    if own.run:
-        runs.check_has_model(own.run)
     if own.transcripts:
         require(own.transcripts.parent.is_dir(), f"--transcripts {own.transcripts}: its folder does not exist")
         taken = own.transcripts.is_dir() or runs.is_part_of_run(own.transcripts)
@@ -315,6 +230,8 @@ def prepare(given: dict[str, Any]) -> tuple[Args, Args | None]:
 def run(given: dict[str, Any]) -> dict[str, Any]:
     """Do what eval.py's flags ask, and return the report."""
     own, (args, trained) = EvalArgs(**given), prepare(given)
+    if own.run:
+        runs.check_has_model(own.run)
 
     import agent as agents
     from rollout import transcript

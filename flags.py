@@ -24,7 +24,7 @@ def merged(kind: type[Args], given: dict[str, Any], run: Path | None) -> dict[st
     env = given.get("env", kind.env)
     if envs.is_file(env):
         given = given | {"env": (env := str(Path(env).resolve()))}
-    base = runs.read_settings(run, kind) if run else cli.typed(kind, presets.defaults(given, env), env)
+    base = runs.read_settings(run, kind) if run else cli.typed(kind, presets.defaults(kind, given, env), env)
     if run and "env" in given and not envs.same_game(env, base.get("env", kind.env)):
         base |= {"levels": None, "data": None, "seat": "both", "join": (), "form": False} | presets.whole_pool(env)
     if given.get("levels") and "resume" not in given and str(Path(given["levels"]).resolve()) != base.get("levels"):
@@ -36,9 +36,8 @@ def merged(kind: type[Args], given: dict[str, Any], run: Path | None) -> dict[st
         size = len(values["opponents"])
         require(given.get("pop_size", size) == size, "--pop-size and --opponents disagree: give only one")
         values["pop_size"] = size
-    if not run and values.get("preset") in ("grpo", "gigpo"):  # single episodes, as many as the tries would take
-        values["eval_episodes"] = values.get("eval_episodes") or kind.episodes
-        values["group_size"] = values.get("group_size", kind.group_size) * values["eval_episodes"]
+    if values.get("preset") in presets.SINGLE_EPISODE and (not run or "group_size" in given):
+        values["group_size"] = values.get("group_size", kind.group_size) * max(1, values["eval_episodes"])
     return values | with_full_paths(values)
 
 
@@ -76,6 +75,7 @@ def check(args: Args, given: dict[str, Any]) -> None:
     require(args.switch_at != 1, "--switch-at 1 would switch before any play: give 2 or more, or 0 for never")
     for name, value in presets.BASELINES.get(given.get("preset", ""), {}).items():
         asked, fixed = f"{cli.flag(name)} {given.get(name)}", f"which is {cli.flag(name)} {value}"
+        fixed += "; give the number of tries as --eval-episodes" * (name == "episodes")
         refuse([(given.get(name, value) != value, asked, f"--preset {args.preset}", fixed)])
 
     game = checked_game(args.env, args.levels, args.data, args.style)
@@ -85,7 +85,7 @@ def check(args: Args, given: dict[str, Any]) -> None:
     rivals, episodes = population.rivals(game, args), args.eval_episodes or args.episodes
     for folder in [Path(name[4:]) for name in rivals if name.startswith("run:")]:
         played = runs.read_config(folder).get("env", "")
-        require(envs.same_game(played, args.env), f"the opponent {folder} plays {played}, not --env {args.env}")
+        require(Path(played).name == Path(args.env).name, f"the opponent {folder} plays {played}, not --env {args.env}")
         runs.check_has_model(folder)
 
     env, memory, switch = f"--env {args.env}", f"--memory {args.memory}", f"--switch-at {args.switch_at}"

@@ -8,7 +8,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from envs import BLANK, Ask, End, Game, Luck, advance
+from envs import BLANK, LIVE, WAIT, Ask, End, Game, Luck, advance
 from errors import UserError, require
 from own_game import blaming
 
@@ -19,12 +19,18 @@ def check(game: Game, file: Path, invalid_moves: bool, seeds: int = 200) -> None
     """Play at random against every opponent, twice from each seed and side by side, as training does."""
     require(game.SEATS in (1, 2), f"{file}: SEATS must be 1 or 2")
     require(isinstance(game.DEALS, int) and 0 < game.DEALS < 2**63, f"{file}: DEALS must be a positive whole number")
-    require(not isinstance(game.HELD_OUT, str), f"{file}: HELD_OUT must be a tuple of names, not one name")
+    for name in ("HELD_OUT", "VALIDATION", "FORM"):
+        value = getattr(game, name)
+        strings = not isinstance(value, str) and all(isinstance(x, str) for x in value)
+        require(strings and len(set(value)) == len(value), f"{file}: {name} must be a tuple of different strings")
     positive = all(isinstance(weight, int | float) and 0 < weight < math.inf for weight in game.WEIGHTS.values())
     require(positive, f"{file}: WEIGHTS must be above 0")
     with blaming(file):
         require(game.pool(8), "OPPONENTS must be a dict with at least one name that is not in HELD_OUT")
-        names, start = [*dict.fromkeys([*game.pool(8), *game.OPPONENTS]), *game.HELD_OUT], time.monotonic()
+        names, start = (
+            [*dict.fromkeys([*game.pool(8), *game.OPPONENTS]), *game.HELD_OUT, *game.VALIDATION],
+            time.monotonic(),
+        )
         require(all(isinstance(name, str) for name in names), "the opponents' names must be strings")
         opponents = [game.opponent(name) for name in names]
     for name in game.WEIGHTS.keys() - names:
@@ -37,6 +43,8 @@ def check(game: Game, file: Path, invalid_moves: bool, seeds: int = 200) -> None
             if deals := game.deals(opponent, "test" if seed // len(opponents) % 2 else "train"):
                 task = opponent, chooser.below(game.SEATS), deals[chooser.below(len(deals))]
                 check_episode([game.play(*task, Luck(seed)) for _ in range(2)], chooser, invalid_moves)
+                if game.other_side:
+                    check_duel(game, task[2], game.other_side(task[2]), seed, chooser)
             if time.monotonic() > start + 2:
                 break
 
@@ -71,6 +79,19 @@ def check_episode(twins: list[Any], chooser: Luck, invalid_moves: bool) -> None:
         invalid = invalid_moves and (stubborn or chooser.below(4) == 0)
         action = None if invalid else chooser.random.choice(seen.actions).replace(BLANK, "words")
     raise UserError(f"an episode had not ended after {MOST_TURNS} turns: give it a limit")
+
+
+def check_duel(game: Game, deal: int, mirrored: int, seed: int, chooser: Luck) -> None:
+    """Two seats' copies of an episode must take turns, and end together."""
+    copies, action = [game.play(LIVE, 0, deal, Luck(seed)), game.play(LIVE, 1, mirrored, Luck(seed))], None
+    for _ in range(2 * MOST_TURNS):
+        seen = [advance(episode, action) for episode in copies]
+        if all(isinstance(x, End) for x in seen):
+            return
+        asks = [x for x in seen if isinstance(x, Ask)]
+        in_step = len(asks) == 1 and WAIT in seen
+        require(in_step, "with other_side and a LIVE opponent, one seat must yield WAIT whenever the other is asked")
+        action = chooser.random.choice(asks[0].actions).replace(BLANK, "words")
 
 
 def well_formed(episode: Any, action: str | None) -> Ask | End:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import random
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -43,6 +44,7 @@ class Team:
 
     def each(self, train_step: Callable[[Learner, int], tuple[Record, Record]], step: int) -> tuple[Record, Record]:
         """Train all for a step, and select if it is time. Returns the leader's metrics and transcript."""
+        start = time.perf_counter()
         results = [train_step(learner, step) for learner in self.learners]
         row, transcript = results[self.leader]
         if len(results) == 1:
@@ -52,8 +54,9 @@ class Team:
             for learner, (own, _) in zip(self.learners, results, strict=True)
         ]
         row = row | {"learner": self.leader, "learners": learners}
-        row |= {name: sum(own[name] for own, _ in results) for name in ("seconds", "rollout_seconds")}
-        return row | (self.select(step + 1) if (step + 1) % self.args.select_every == 0 else {}), transcript
+        row |= self.select(step + 1) if (step + 1) % self.args.select_every == 0 else {}
+        row["rollout_seconds"] = sum(own["rollout_seconds"] for own, _ in results)
+        return row | {"seconds": time.perf_counter() - start}, transcript
 
     def select(self, step: int) -> Record:
         """Replace the worst by perturbed copies of the best, the very worst by the very best."""

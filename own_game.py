@@ -56,6 +56,6 @@ def run(file: Path) -> dict[str, Any]:
     names = vars(module)
     require(isinstance(names.get("RULES"), str), f"{file} must define RULES, a string")
     require(callable(names.get("play")), f"{file} must define play(opponent, seat, deal, luck)")
-    for name in ("OPPONENTS", "WEIGHTS", "DEFAULTS", "TINY", "PAPER"):
+    for name in ("OPPONENTS", "WEIGHTS", "DEFAULTS", "TINY", "TINY_FRESH", "MAGE", "PAPER"):
         require(isinstance(names.get(name, {}), dict), f"{file}: {name} must be a dict")
     return names

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shlex
 import tomllib
@@ -9,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import cli
@@ -25,7 +27,7 @@ class Experiment:
     variants: dict = field(default_factory=dict)  # name: train.py's flags. The others are compared with the first
     flags: str = ""  # for all of them
     eval: str = ""  # eval.py's
-    measures: tuple[str, ...] = ("last", "sum", "pass", "held_out")
+    measures: tuple[str, ...] = ()  # the columns, if not the usual ones
     seeds: int = 3
 
 
@@ -96,12 +98,24 @@ def eval_flags(experiment: Experiment) -> dict[str, Any]:
     return cli.given(evaluation.EvalArgs, shlex.split(experiment.eval)) if experiment.eval else {}
 
 
+def point_to_shared(tables: dict[str, dict[str, list[Run]]], out: Path) -> None:
+    """Leave a list where a variant's runs are another's, for report.py to follow."""
+    for name, variants in tables.items():
+        for variant, own in variants.items():
+            home = out / slug(name) / slug(variant)
+            if elsewhere := [os.path.relpath(run.folder, home) for run in own if run.folder.parent != home]:
+                home.mkdir(parents=True, exist_ok=True)
+                runs.write_json(home / "shared.json", elsewhere)
+
+
 def check_eval(experiment: Experiment, args: train.Args) -> None:
     given = eval_flags(experiment)
     owned = given.keys() & {"run", "model", "preset", "transcripts", "json"}
     require(not owned, f"a sweep cannot pass {' or '.join(map(cli.flag, sorted(owned)))} to eval.py")
     if given:
-        evaluation.prepare({"model": args.model, "env": args.env, "data": args.data, "levels": args.levels} | given)
+        with TemporaryDirectory() as folder:  # a stand-in for the run, which does not exist yet
+            runs.write_config(Path(folder), asdict(args))
+            evaluation.prepare(given | {"run": Path(folder)})
 
 
 def slug(name: str) -> str:

@@ -13,8 +13,9 @@ import cli
 import envs
 import eval as evaluation
 import population
+import runs
 from envs import Ask, End, Luck, advance
-from errors import one_line, printable, require
+from errors import UserError, one_line, printable
 from prompts import read_action, result
 
 if TYPE_CHECKING:
@@ -127,14 +128,21 @@ def main() -> None:
     with one_line(), suppress(EOFError):
         given = cli.given(PlayArgs)
         own = PlayArgs(**given)
-        require(own.run, "give the agent's folder: --run RUN")
+        if own.run is None:
+            raise UserError("give the agent's folder: --run RUN")
         given = {name: x for name, x in given.items() if name not in ("opponent", "seed")} | {"switch_at": 0}
-        args, _ = evaluation.prepare(given | ({"opponents": (own.opponent,)} if own.opponent else {}))
+        saved = runs.read_config(own.run)
+        if own.opponent:
+            given["opponents"] = (own.opponent,)
+        elif any(name.startswith("run:") for name in (*saved.get("opponents", ()), *saved.get("join", ()))):
+            given["pop_size"] = 1  # the person is the opponent, so its old ones need not be there
+        args, _ = evaluation.prepare(given)
+        runs.check_has_model(own.run)
 
         import agent as agents
 
         game, rng = envs.load(args.env, args.levels, args.data), random.Random(own.seed)
-        agent = agents.load(f"{own.run}/model", game, args)
+        agent = agents.load(str(own.run / "model"), game, args)
         trial = evaluation.set_up(agent, game, evaluation.pool_of(game, args)[0], args)
         [task] = population.draw_tasks(game, trial.pool, args.seat, 1, rng)
         say(game.RULES)

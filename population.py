@@ -75,7 +75,10 @@ def rivals(game: Game, args: Args) -> list[str]:
 
 
 def from_args(game: Game, args: Args, split: Split = "train") -> list[Member]:
-    return make_pool(game, names(game, args), args.weights, split)
+    every, weights = names(game, args), args.weights
+    if weights and len(weights) == len(every) - len(args.join):  # those who join weigh as the others do on average
+        weights += (sum(weights) / len(weights),) * len(args.join)
+    return make_pool(game, every, weights, split)
 
 
 def training(game: Game, args: Args) -> list[Member]:

@@ -1,8 +1,13 @@
 """Defaults that differ from those in train.py, by the flag that brings them in. A game's own are in its file."""
 
-from typing import Any, Literal
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Literal
 
 import envs
+
+if TYPE_CHECKING:
+    from train import Args
 
 Name = Literal["paper", "mage", "react", "reflexion", "grpo", "gigpo", "lamer"]
 # The method as train.py has it, for a game whose own defaults depart from it. Each baseline is a change to this.
@@ -15,6 +20,8 @@ BASELINES: dict[str, dict[str, Any]] = {  # no flag may override these
     "gigpo": {"episodes": 1, "memory": "none", "estimator": "gigpo"},
     "lamer": {"returns": "cumulative"},
 }
+
+SINGLE_EPISODE = ("grpo", "gigpo")  # their groups are --eval-episodes times --group-size, for an equal budget
 
 THINK = {  # few, long and all different, so there is little to gain from sharing dice
     "groups": 8,
@@ -77,7 +84,7 @@ def whole_pool(env: str) -> dict[str, Any]:
     return {"pop_size": 8 if callable(envs.definitions(env).get("pool")) else 1000, "opponents": (), "weights": ()}
 
 
-def defaults(given: dict[str, Any], env: str) -> dict[str, Any]:
+def defaults(plain: type[Args], given: dict[str, Any], env: str) -> dict[str, Any]:
     """Later layers win."""
     game, tiny, preset = envs.definitions(env), given.get("model") == "tiny", given.get("preset")
     only_reflections = (BASELINES.get(preset or "", {}) | given).get("memory") == "reflections"
@@ -91,8 +98,12 @@ def defaults(given: dict[str, Any], env: str) -> dict[str, Any]:
         (only_reflections and form, TINY_WITH_FORM if tiny else WITH_FORM),
         (given.get("style") == "think", THINK),
         (preset == "paper", PAPER | game.get("PAPER", {})),
-        (preset in ("mage", *BASELINES), MAGE | BASELINES.get(preset or "", {})),
+        (preset in ("mage", *BASELINES), MAGE | game.get("MAGE", {})),
         (given.get("mixed_groups"), {"norm": "global"}),
-        (given.get("learners", 1) > 1 and not tiny, {"lora": 16, "lr": 5e-4}),
     ]
-    return {name: x for applies, layer in layers if applies for name, x in layer.items()}
+    values = {name: x for applies, layer in layers if applies for name, x in layer.items()}
+    if preset in SINGLE_EPISODE:
+        values["eval_episodes"] = values.get("episodes", plain.episodes)
+    if given.get("learners", 1) > 1 and not tiny and "lora" not in given:
+        values |= {"lora": 16, "lr": 10 * values.get("lr", plain.lr)}
+    return values | BASELINES.get(preset or "", {})

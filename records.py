@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, mode
 from typing import Any
 
 import cli
@@ -29,6 +29,11 @@ class Record:
             self.evaluation: dict[str, Any] = json.loads(file.read_bytes()) if file.exists() else {}
         except ValueError as error:
             raise UserError(f"a log in {folder} is not valid JSON: {error}") from error
+
+    @property
+    def stale(self) -> bool:
+        """Whether training has gone on since its evaluation."""
+        return self.evaluation.get("step", len(self.metrics)) != len(self.metrics)
 
     def mean_rewards(self, late: bool) -> list[float | None]:
         """Of each episode, over the first or the last tenth of training so far."""
@@ -70,8 +75,11 @@ Variants = dict[str, list[Record]]  # each label's seeds
 
 def find(folder: Path) -> list[Path]:
     """A run, or the runs beneath a folder."""
-    inside = [] if (folder / "config.json").exists() else sorted(log.parent for log in folder.rglob("metrics.jsonl"))
-    return inside or [folder]
+    if (folder / "config.json").exists():
+        return [folder]
+    shared = [file.parent / path for file in folder.rglob("shared.json") for path in json.loads(file.read_bytes())]
+    inside = [*shared, *sorted(log.parent for log in folder.rglob("metrics.jsonl"))]
+    return [run for run in inside if (run / "config.json").exists()] or [folder]
 
 
 def read(folders: Sequence[Path]) -> Variants:
@@ -79,7 +87,25 @@ def read(folders: Sequence[Path]) -> Variants:
     incidental = {name: getattr(train.Args, name) for name in ("seed", "out", *train.INCIDENTAL)}
     for record in map(Record, dict.fromkeys(run.resolve() for folder in folders for run in find(folder))):
         groups.setdefault(replace(record.args, **incidental), []).append(record)
+    for seeds in groups.values():
+        drop_odd_evaluations(seeds)
     return dict(zip(labels(groups), groups.values(), strict=True))
+
+
+def drop_odd_evaluations(seeds: list[Record]) -> None:
+    """A mean over seeds takes only evaluations that are up to date, and made in the way that most of them were."""
+
+    def way(run: Record) -> tuple | None:
+        report = run.evaluation
+        return (
+            (*report["by_opponent"], report["temperature"], len(report["pass_at"]))
+            if report and not run.stale
+            else None
+        )
+
+    usual = mode([way(run) for run in seeds if way(run)] or [()])
+    for run in seeds if len(seeds) > 1 else ():
+        run.evaluation = run.evaluation if way(run) == usual else {}
 
 
 def labels(groups: dict[train.Args, list[Record]]) -> list[str]:

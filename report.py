@@ -71,15 +71,15 @@ def overview(variants: Variants) -> str:
     rows = []
     for label, seeds in variants.items():
         steps = sorted({len(run.metrics) for run in seeds})
-        late = [x for run in seeds if (x := run.mean_rewards(late=True)[-1]) is not None]
+        late = [run.mean_rewards(late=True)[-1] for run in seeds]
         minutes = fmean(sum(row["seconds"] for row in run.metrics) for run in seeds) / 60
         progress = f"{' to '.join(map(str, dict.fromkeys([steps[0], steps[-1]])))} of {seeds[0].args.steps}"
         rows.append([text(label), str(len(seeds)), progress, f"{minutes:.1f}", over_seeds(late)])
     return table(["settings", "seeds", "steps", "minutes", "last episode, late in training"], rows)
 
 
-def over_seeds(values: list[float]) -> str:
-    return cell(*estimate([(x, 1.0) for x in values], exact=False), "+.3f")
+def over_seeds(values: list[float | None]) -> str:
+    return cell(*estimate([(x, 1.0) for x in values if x is not None], exact=False), "+.3f")
 
 
 def opponents_table(variants: Variants) -> str:
@@ -87,16 +87,13 @@ def opponents_table(variants: Variants) -> str:
     every = [run for seeds in variants.values() for run in seeds]
     names = dict.fromkeys(name for run in every for name in run.evaluated())
     if len(every) > 1:
-        lasts = [[run.evaluated() for run in seeds] for seeds in variants.values()]
-        columns = [
-            [
-                [x for own in seeds if name in own and (x := own[name]["reward_by_episode"][-1]) is not None]
-                for name in names
-            ]
-            for seeds in lasts
-        ]
-        rows = [[text(name), *map(over_seeds, row)] for name, *row in zip(names, *columns, strict=True)]
-        return table(["last episode", *variants], rows)
+        stops = any(run.args.stop_at_success for run in every)  # then only those who failed play the last episode
+        key, columns = "pass_at" if stops else "reward_by_episode", []
+        for seeds in variants.values():
+            parts = [run.evaluated() for run in seeds]
+            columns.append([over_seeds([own[name][key][-1] for own in parts if name in own]) for name in names])
+        rows = [[text(name), *row] for name, *row in zip(names, *columns, strict=True)]
+        return table(["Pass@k" if stops else "last episode", *variants], rows)
     rows = []
     for name, part in every[0].evaluated().items():
         rewards = zip(part["reward_by_episode"], part["reward_by_episode_ci"], strict=True)
@@ -134,6 +131,12 @@ def body(variants: Variants) -> Iterator[str]:
     every: list[Record] = [run for seeds in variants.values() for run in seeds]
     bands = " A band spans the seeds." if len(every) > len(variants) else ""
     yield overview(variants)
+    if any(run.args.stop_at_success for run in every):
+        yield "<p>A success ends a meta-episode here, so later episodes' rewards are of those who failed before.</p>"
+    if fade := max(run.args.fade_steps for run in every):
+        yield f"<p>Until step {fade}, a falling share of training sees the history in place of its reflections.</p>"
+    if any(run.args.switch_at for run in every):
+        yield "<p>Opponents switch within a meta-episode, which is listed under the one that it began with.</p>"
     if any(run.metrics for run in every):
         note = "Sampled play, smoothed. Above the memoryless yardstick, the agent provably uses its earlier episodes."
         yield section(
@@ -146,7 +149,7 @@ def body(variants: Variants) -> Iterator[str]:
     note = "The last episode against each opponent or class of tasks, over training."
     yield section("Opponents", note, charts.opponents(variants))
     if evaluated := [run for run in every if run.evaluation]:
-        stale = [run for run in evaluated if run.evaluation.get("step", len(run.metrics)) != len(run.metrics)]
+        stale = [run for run in evaluated if run.stale]
         note = "The last one, by training or by eval.py. Brackets are 95% intervals."
         note += f" It dates from step {stale[0].evaluation['step']}, and training has gone on since." if stale else ""
         yield section("Evaluation", note) + opponents_table(variants)

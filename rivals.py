@@ -92,18 +92,18 @@ def age(name: str) -> int:
     return int(name[5:] or 1) if name.startswith("self") else 0
 
 
-def snapshots(learner: agents.Learner, step: int) -> list[dict[str, Tensor]]:
-    """Freeze the trained weights if it is time, and keep as many copies as the pool asks for."""
+def admit_to_training(game: Game, policy: Policy, learner: agents.Learner, step: int) -> tuple[Game, Policy]:
+    """`admit`, after freezing the trained weights if it is time. As many snapshots are kept as the pool names."""
     args = learner.args
-    count = max(map(age, population.rivals(envs.load(args.env, args.levels, args.data), args)), default=0)
+    count = max(map(age, population.rivals(game, args)), default=0)
     if count and step % args.snapshot_every == 0:
         now = {name: p.detach().to("cpu", copy=True) for name, p in agents.trained(learner.agent.model).items()}
         learner.snapshots = [now, *learner.snapshots][:count]
-    return learner.snapshots
+    return admit(game, policy, learner.agent, args, learner.snapshots)
 
 
 @cache
-def saved(folder: Path, env: str, device: str, _written: float) -> agents.Agent:
+def saved(folder: Path, env: str, device: str) -> agents.Agent:
     from train import resolve
 
     args = resolve({"env": env, "device": device, "pop_size": 1, "switch_at": 0}, folder, training=False)
@@ -112,8 +112,7 @@ def saved(folder: Path, env: str, device: str, _written: float) -> agents.Agent:
 
 def load(name: str, own: agents.Agent, args: Args, frozen: Sequence[dict[str, Tensor]]) -> agents.Agent:
     if not age(name):
-        folder = Path(name.removeprefix("run:"))
-        return saved(folder, args.env, args.device, (folder / "model").stat().st_mtime)
+        return saved(Path(name.removeprefix("run:")), args.env, args.device)
     if not frozen:
         return own
     model = agents.twin(own.model)

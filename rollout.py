@@ -61,14 +61,15 @@ def meta_episode(
     game: Game, meta: MetaEpisode, prompter: Prompter, luck: Luck, seed: int, reflection_seed: int
 ) -> Play:
     """Play `meta.task`, and fill in the rest of `meta`. Lessons that it holds already replace the model's own."""
-    args, (member, seat, deal, successor, later_deals) = prompter.args, meta.task
+    args, task, lessons_given = prompter.args, meta.task, bool(meta.lessons)
+    member, deal = task.member, task.deal
     memory: list[Ids] = []
     for n in range(args.episodes):
-        if successor and n + 1 == args.switch_at:
-            member = successor
+        if task.successor and n + 1 == args.switch_at:
+            member = task.successor
         if n and args.deal == "fresh":
-            deal = later_deals[n - 1] if later_deals else member.deals[luck.below(len(member.deals))]
-        episode, log = game.play(member.opponent, seat, deal, luck), []
+            deal = task.later_deals[n - 1] if task.later_deals else member.deals[luck.below(len(member.deals))]
+        episode, log = game.play(member.opponent, task.seat, deal, luck), []
         seen = advance(episode, None)
         while not isinstance(seen, End):
             if not isinstance(seen, Ask):  # the opponent is a model too, and needs a reply
@@ -89,7 +90,7 @@ def meta_episode(
         if n == args.episodes - 1 or (args.stop_at_success and seen.success):
             break
 
-        if prompter.reflects and len(meta.lessons) == n:
+        if prompter.reflects and not lessons_given:
             turn = Turn("reflection", n)
             turn.prompt, turn.dropped = prompter.prompt(memory, n, log, None)
             meta.lessons.append((yield from reflect(turn, game, meta.logs[n], prompter, reflection_seed + n)))
@@ -194,6 +195,6 @@ def transcript(meta: MetaEpisode, chat: Chat) -> dict[str, Any]:
         | ({"choices": [chat.decode(ids) for ids in turn.choices], "choice_ids": turn.choices} if turn.choices else {})
         for turn in meta.turns
     ]
-    member, seat, deal, successor, _ = meta.task
-    task = {"opponent": member.name, "seat": seat, "deal": deal} | ({"successor": successor.name} if successor else {})
-    return task | {"rewards": meta.rewards, "logs": [chat.decode(log) for log in meta.logs], "turns": turns}
+    task, logs = meta.task, [chat.decode(log) for log in meta.logs]
+    who = {"opponent": task.member.name} | ({"successor": task.successor.name} if task.successor else {})
+    return who | {"seat": task.seat, "deal": task.deal, "rewards": meta.rewards, "logs": logs, "turns": turns}

@@ -11,22 +11,20 @@ import multiprocessing
 import re
 import shlex
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import cycle
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
 import cli
+import comparison
 import eval as evaluation
 import plan
 import runs
 import train
 from errors import UserError, one_line, printable, require
-from intervals import cell, estimate
 from plan import Experiment, Run
 
 if TYPE_CHECKING:
@@ -34,13 +32,6 @@ if TYPE_CHECKING:
 
 Report = dict[str, Any]
 Jobs = list[tuple[Run, Experiment]]
-MEASURES: dict[str, Callable[[Report], float | None]] = {  # and episode_1, episode_2 and so on
-    "last": lambda report: report["reward_by_episode"][-1],
-    "sum": lambda report: None if None in report["reward_by_episode"] else sum(report["reward_by_episode"]),
-    "pass": lambda report: report["pass_at"][-1],
-    "true": lambda report: report["true_reflections"],
-    "minutes": lambda report: report["minutes"],
-}
 
 
 @dataclass(frozen=True)
@@ -61,14 +52,6 @@ class SweepArgs:
     """Runs at a time, which split the cores between them. The tiny model is fastest with one for each core."""
     train: bool = True
     """With --no-train, only print the tables of what has finished."""
-
-
-def measure(name: str, report: Report) -> float | None:
-    if name in ("held_out", "blanked", "swapped"):
-        return MEASURES["last"](report[name]) if name in report else None
-    if number := re.fullmatch(r"episode_([1-9]\d*)", name):
-        return dict(enumerate(report["reward_by_episode"], 1)).get(int(number[1]))
-    return MEASURES[name](report)
 
 
 def results(run: Run) -> dict[str, Report]:
@@ -124,33 +107,6 @@ def run_all(jobs: Jobs, workers: int) -> None:
             process.join()
 
 
-def table(variants: dict[str, list[Run]], experiment: Experiment) -> str:
-    """Means over seeds with Student's 95% intervals. A difference pairs each seed with the first variant's."""
-
-    def over_seeds(values: list[float | None]) -> str:
-        return cell(*estimate([(x, 1.0) for x in values if x is not None], exact=False), ".3f")
-
-    reports = {name: [results(run).get(experiment.eval) for run in own] for name, own in variants.items()}
-    values = {
-        what: {name: [measure(what, report) if report else None for report in own] for name, own in reports.items()}
-        for what in experiment.measures
-    }
-    columns = {"variant": [printable(name).replace("|", "\\|") for name in variants]}
-    columns["seeds"] = [str(sum(map(bool, own))) for own in reports.values()]
-    for what, by_variant in values.items():
-        if all(x is None for own in by_variant.values() for x in own):
-            continue
-        columns[what] = [over_seeds(own) for own in by_variant.values()]
-        control, *others = by_variant.values()
-        if "difference" not in columns and others:
-            pairs = [zip(cycle(own), control) if len(own) == 1 else zip(own, cycle(control)) for own in others]
-            gaps = [[a - b for a, b in own if a is not None and b is not None] for own in pairs]
-            columns["difference"] = ["", *(over_seeds(list(own)) for own in gaps)]
-    rows = [list(columns), ["---"] * len(columns), *zip(*columns.values(), strict=True)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)
-
-
 def main() -> None:
     with one_line():
         split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
@@ -161,8 +117,7 @@ def main() -> None:
         for name, each in experiments.items():
             experiments[name] = replace(each, flags=f"{each.flags} {shlex.join(flags)}", seeds=args.seeds or each.seeds)
             for what in each.measures:
-                known = what in (*MEASURES, "held_out", "blanked", "swapped") or re.fullmatch(r"episode_[1-9]\d*", what)
-                require(known, f"{name}: {what} is no measure; see docs/sweeps.md")
+                require(re.fullmatch(comparison.MEASURES, what), f"{name}: {what} is no measure; see docs/sweeps.md")
         for name in set(args.only) - experiments.keys():
             raise UserError(f"--only {name}: the plan has {', '.join(experiments)}")
         out = args.out or Path("runs", f"sweep-{plan.slug(args.plan.stem if args.plan else args.vary[0])}")
@@ -172,8 +127,12 @@ def main() -> None:
         todo = sorted((job for job in jobs if job[1].eval not in results(job[0])), key=lambda job: job[0].args.seed)
         print(f"{len(jobs) - len(todo)} of {len(jobs)} results are in {printable(str(out))}", file=sys.stderr)
         if todo and args.train:
+            plan.point_to_shared(tables, out)
             run_all(todo, min(args.jobs, len(todo)))
-        print("\n\n".join(f"## {printable(name)}\n\n{table(tables[name], experiments[name])}" for name in tables))
+        for name, variants in tables.items():
+            each = experiments[name]
+            reports = {variant: [results(run).get(each.eval) for run in own] for variant, own in variants.items()}
+            print(f"## {printable(name)}\n\n{comparison.table(reports, each.measures)}\n")
 
 
 if __name__ == "__main__":

@@ -237,7 +237,7 @@ def train_step(learner: Learner, step: int) -> tuple[dict[str, Any], dict[str, A
     tasks = population.draw_groups(game, args, rng)
 
     sampler = Sampler(model, Sampling(args.temperature, args.top_k, args.top_p), args.cache_tokens)
-    game, policy = rivals.admit(game, sampler, learner.agent, args, rivals.snapshots(learner, step))
+    game, policy = rivals.admit_to_training(game, sampler, learner, step)  # unchanged, unless the pool holds models
     plays = rollout.start_groups(game, tasks, prompter, step, rng)
     metas = distributed.gather(rollout.drive(distributed.share(plays), policy, args.cache_tokens))
     tokens, seconds = sum(distributed.gather([sampler.cache.computed])), time.perf_counter() - start
@@ -279,7 +279,8 @@ def train(args: Args, quiet: bool = False) -> None:
         saved = time.monotonic()
         with checkpoint.ctrl_c() as pressed, progress.logging(run, args, game.UNIT, step, quiet) as log:
             while step < args.steps:
-                log(*team.each(train_step, step))
+                row, transcript = team.each(train_step, step)
+                log(row, transcript)
                 step += 1
                 stop = distributed.anyone(pressed.is_set())
                 if stop or step == args.steps or distributed.anyone(time.monotonic() - saved >= 60 * args.save_minutes):
@@ -294,12 +295,10 @@ def train(args: Args, quiet: bool = False) -> None:
 def resumed(given: dict[str, Any], run: Path) -> Args:
     """A run goes on as it began. Only its length and how it uses the hardware may change."""
     free = {"resume", "steps", *INCIDENTAL}
-    config = runs.read_config(run)  # and where its files lie, once they have moved
-    free |= {
-        name
-        for name in ("env", "levels", "data")
-        if Path(old := config.get(name) or "").is_absolute() and not Path(old).exists()
-    }
+    for name, value in runs.read_config(run).items():  # and where its files lie, once they have moved
+        paths = [Path(str(x).removeprefix("run:")) for x in (value if isinstance(value, list) else [value])]
+        gone = any(path.is_absolute() and not path.exists() for path in paths)
+        free |= {name} if gone and name in ("env", "levels", "data", "opponents", "join") else set()
     saved, asked = resolve({name: given[name] for name in given.keys() & free}, run), resolve(given, run)
     for name in sorted(given.keys() - free):
         same = given[name].resolve() == run.resolve() if name == "out" else getattr(asked, name) == getattr(saved, name)

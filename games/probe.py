@@ -15,7 +15,8 @@ OPPONENTS = {door: door for door in DOORS}  # where the prize is
 PASS, PRIZE, EMPTY = 1, 3, -4
 
 # Without discounts, differential returns are exactly the last episode's reward, and cumulative ones the sum.
-DEFAULTS = {"gamma_traj": 1.0, "memory": "history", "groups": 6, "group_size": 16}
+MAGE = {"gamma_traj": 1.0, "memory": "history"}
+DEFAULTS = MAGE | {"groups": 6, "group_size": 16}
 # Until it can read what it found, a door is a bad bet. Strong exploration keeps it opening them.
 TINY = {"groups": 6, "group_size": 32, "explore": 1.0, "steps": 150, "decay_steps": 150}
 

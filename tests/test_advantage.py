@@ -72,7 +72,7 @@ def test_reinforce_with_a_running_mean_and_deviation():
         (dict(gamma_traj=1.0), [0, 0, 1]),
         (dict(gamma_traj=0.6, returns="final"), [0, 0, 0.36]),
         (dict(gamma_traj=0.6, returns="cumulative"), [1, 0.6, 0.36]),
-        (dict(gamma_traj=0.6, returns="single"), [1, 0, 0]),
+        (dict(returns="single"), [1, 0, 0]),
     ],
 )
 def test_how_the_first_turn_weighs_the_episodes(given, weights):

@@ -77,3 +77,11 @@ def test_no_hang_when_a_process_has_nothing_to_play_or_to_learn(tmp_path):
     torchrun(*QUICK, *flags, "--shard", "--pop-size", 1, "--steps", 4, "--out", tmp_path / "run")
     tokens = [row["update_tokens"] for row in lines(tmp_path / "run/metrics.jsonl")]
     assert tokens[0] == 0 < max(tokens)
+
+
+def test_learners_and_model_opponents_on_two_processes(call, tmp_path):
+    flags = [*QUICK, "--learners", 2, "--select-every", 1, "--pop-size", 1, "--join", "self", "--steps", 1]
+    call(train, *flags, "--out", "one")
+    torchrun(*flags, "--out", tmp_path / "two")
+    [a], [b] = (lines(tmp_path / run / "metrics.jsonl") for run in ("one", "two"))
+    assert a["learners"] == b["learners"] and "self" in b["reward_by_opponent"] and len(b["validation"]) == 2

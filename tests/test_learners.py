@@ -32,6 +32,7 @@ def test_adapters_share_one_base_and_nothing_else():
     both.each(train.train_step, 0)
     assert not same(a, b) and a.stats != b.stats and a.args.explore != b.args.explore
     assert train.resolve({"learners": 2}).lora == 16 and settings(learners=2).lora == 0
+    assert train.resolve({"learners": 2, "lora": 0}).lr == train.Args.lr
 
 
 def test_without_selection_the_first_trains_as_it_would_alone():

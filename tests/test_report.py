@@ -16,6 +16,7 @@ from test_runs import lines
 
 import charts
 import eval as evaluation
+import records
 import report
 import train
 
@@ -72,7 +73,10 @@ def test_runs_are_grouped_by_all_but_their_seed(call, tmp_path):
     call(report, "all/a", "all/b", "all/c")
     page = (tmp_path / "report.html").read_text("utf-8")
     assert re.search("--episodes 3[^<]*</td><td>2</td>", page) and "A band spans the seeds" in page
-    assert "optimal" not in figures(page)["Reward over training"]
+    assert "optimal 0.542 for --episodes 3" in figures(page)["Reward over training"]
+    call(evaluation, "--run", "all/b", "--opponents", "folder")
+    [a, b] = next(iter(records.read([tmp_path / "all"]).values()))
+    assert a.evaluation and not b.evaluation  # which is about another pool
     call(report, "all")
     assert figures((tmp_path / "all/report.html").read_text("utf-8")).keys() == figures(page).keys()
 

@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from conftest import POKER, QUICK, settings, tiny_agent
+from conftest import POKER, QUICK, ROOT, settings, tiny_agent
 from test_rollout import END, TEXT, scripted
 from test_runs import lines
 
@@ -57,7 +57,7 @@ def test_a_rival_that_never_answers_runs_out_of_turns(seat):
 
 
 def test_rivals_are_batched_and_only_the_learners_turns_are_trained(monkeypatch):
-    agent, _, args = tiny_agent(opponents=("self",), groups=24, deal="fresh")
+    agent, _, args = tiny_agent(opponents=("self",), groups=24)
     batches = []
     monkeypatch.setattr(Sampler, "__call__", lambda _, requests: batches.append(len(requests)) or scripted()(requests))
     game, policy = rivals.admit(POKER, scripted(pick=0), agent, args)
@@ -88,3 +88,17 @@ def test_a_saved_run_joins_the_pool_with_its_own_tokenizer_and_settings(call, re
     report = json.loads(call(evaluation, "--run", "new", "--opponents", "run:old", "--episodes", 4, "--json"))
     assert list(report["by_opponent"]) == [name] and not report["exact"] and not report["yardsticks"]
     assert "plays poker" in refused(train, "--env", "tictactoe", "--join", "run:old")
+
+    (tmp_path / "old").rename(tmp_path / "moved")
+    call(train, "--resume", "new", "--steps", 2, "--join", "run:moved")
+
+
+def test_a_snapshot_that_joins_is_trained_against_and_left_out_of_evaluation():
+    args = settings(preset="paper", join=("self",))
+    assert [member.weight for member in population.training(POKER, args)] == pytest.approx([0.225, 0.225, 0.3, 0.25])
+    assert [member.weight for member in evaluation.pool_of(POKER, args)[0]] == pytest.approx([0.3, 0.3, 0.4])
+
+
+def test_a_game_whose_seats_do_not_take_turns_is_refused(refused, tmp_path):
+    (tmp_path / "game.py").write_text((ROOT / "games/poker.py").read_text().replace("(yield WAIT)", '"bet"'))
+    assert "yield WAIT" in refused(train, "--env", "game.py", "--model", "tiny")

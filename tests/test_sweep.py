@@ -12,8 +12,10 @@ from conftest import QUICK, ROOT
 from scipy import stats
 from test_runs import contents, outcome
 
+import comparison
 import eval as evaluation
 import plan
+import records
 import sweep
 import train
 
@@ -59,6 +61,7 @@ def test_a_plan_shares_equal_runs_and_refuses_a_changed_one(call, refused, tmp_p
     printed = call(sweep, "--plan", file)
     assert "episode_3" in printed and r"fast \| loose" in printed
     assert len(list(tmp_path.glob("runs/sweep-p/*/*/seed-*"))) == 4
+    assert [len(seeds) for seeds in records.read([tmp_path / "runs/sweep-p/two"]).values()] == [2]
     file.write_text(PLAN.replace("0.1", "0.2"))
     assert "another --lr" in refused(sweep, "--plan", file)
 
@@ -72,6 +75,7 @@ def test_a_plan_shares_equal_runs_and_refuses_a_changed_one(call, refused, tmp_p
         ("--lr 0.1", "--seed 3", "--seed"),
         ("minutes", "hours", "hours"),
         ("--episodes 3", "--episodes 0", "--episodes"),
+        ("--episodes 3", "--test-reflections", "--memory history"),
         ("fast | loose", "Plain", "Plain"),
         ('again = "--lr 0.1"', "again = 1", "variants"),
     ],
@@ -79,6 +83,15 @@ def test_a_plan_shares_equal_runs_and_refuses_a_changed_one(call, refused, tmp_p
 def test_a_bad_plan_is_refused_before_any_run(refused, tmp_path, before, after, named):
     (tmp_path / "p.toml").write_text(PLAN.replace(before, after))
     assert named in refused(sweep, "--plan", "p.toml") and not (tmp_path / "runs").exists()
+
+
+def test_a_lone_run_shows_its_own_error_and_stopping_at_success_compares_passes():
+    def report(x):
+        return {"reward_by_episode": [0, 9], "pass_at": [0, x], "pass_at_ci": [None, [x - 0.1, x + 0.1]]}
+
+    stopping = [report(x) | {"stop_at_success": True} for x in (0.5, 0.7)]
+    header, _, _, lone = rows(comparison.table({"a": stopping, "b": [report(0.2)]}, ()))
+    assert header[2:] == ["pass", "difference"] and lone[2:] == ["0.200 [0.100, 0.300]", "-0.400"]
 
 
 def test_a_killed_sweep_goes_on(call, tmp_path):

@@ -15,6 +15,7 @@ import envs
 import eval as evaluation
 import population
 import rollout
+import swaps
 import train
 from games import poker, probe
 from generate import Reply
@@ -46,7 +47,7 @@ def test_the_mage_preset_is_the_default_in_poker():
 @pytest.mark.parametrize("preset, steps", [("grpo", 1), ("react", 0), ("reflexion", 0)])
 def test_a_baseline_is_measured_on_three_tries(call, tmp_path, preset, steps):
     call(train, *QUICK, "--preset", preset, "--steps", steps, "--out", "run")
-    call(train, "--resume", "run")
+    call(train, *QUICK, "--preset", preset, "--resume", "run")
     report = json.loads(call(evaluation, "--run", "run", "--json", "--transcripts", "t.jsonl"))
     turns = json.loads((tmp_path / "t.jsonl").read_text().splitlines()[0])["turns"]
     assert len(report["pass_at"]) == 3 and ("Lesson" in turns[-1]["prompt"]) == (preset == "reflexion")
@@ -110,6 +111,12 @@ def test_stakes_change_returns_and_not_reports():
         )
 
 
+def test_a_group_shares_its_fresh_deals():
+    metas, chat, _ = played(deal="fresh", groups=12)
+    cards = [tuple(chat.decode(log).split()[0] for log in meta.logs) for meta in metas]
+    assert all(len(set(cards[i : i + 4])) == 1 for i in range(0, 48, 4)) and max(len(set(own)) for own in cards) > 1
+
+
 def test_an_opponent_switches_unannounced():
     given = dict(opponents=("folder", "station"), seat="first", episodes=4, switch_at=3)
     report = exact_report(scripted(), **given)
@@ -158,19 +165,18 @@ def test_blanking_and_swapping_take_away_what_true_reflections_give():
     own = trial(None, memory="reflections", episodes=2)
     own.policy = honest_player(own.prompter.chat)
     report, results = evaluation.measure(own)
-    tests = evaluation.reflection_test(own, results, 0)
+    tests = {name: evaluation.measure(other)[0] for name, other in swaps.trials(own, results).items()}
     first, last = report["reward_by_episode"]
     assert report["true_reflections"] == 1 and last > 0.3 and tests["swapped"]["exact"]
     assert tests["blanked"]["reward_by_episode"] == [first, first] and tests["swapped"]["reward_by_episode"][1] < first
 
 
-def test_a_swapped_reflection_comes_from_another_opponent_and_another_deal(monkeypatch):
+def test_a_swapped_reflection_comes_from_another_opponent_and_another_deal():
     own = trial(scripted(), episodes=2, pop_size=3)
     results = evaluation.measure(own)[1]
     for i, (meta, _) in enumerate(results):
         meta.lessons = [(i,)]
-    monkeypatch.setattr(evaluation, "measure", lambda changed, _: [evaluation.enumerated(changed)])
-    swapped = evaluation.reflection_test(own, results, 0)["swapped"]
+    swapped = evaluation.measure(swaps.trials(own, results)["swapped"])[1]
     assert len(swapped) == len(results) * 2 * 5
     for meta, _ in swapped:
         mine, donor = meta.task, results[meta.lessons[0][0]][0].task
@@ -205,8 +211,8 @@ def test_the_probing_games_optima_against_every_plan(weights):
 
 def test_each_objective_wins_its_own_measure_in_the_probing_game(call, tmp_path):
     rewards = {}
-    for returns in ("differential", "cumulative"):
-        call(train, "--env", "probe", "--model", "tiny", "--returns", returns, "--out", returns, "--device", "cpu")
-        rewards[returns] = json.loads((tmp_path / returns / "eval.json").read_text())["reward_by_episode"]
-    assert rewards["differential"][-1] > rewards["cumulative"][-1]
-    assert sum(rewards["cumulative"]) > sum(rewards["differential"])
+    for preset in ("mage", "lamer"):
+        call(train, "--env", "probe", "--model", "tiny", "--preset", preset, "--out", preset, "--device", "cpu")
+        rewards[preset] = json.loads((tmp_path / preset / "eval.json").read_text())["reward_by_episode"]
+    assert rewards["mage"][-1] > rewards["lamer"][-1]
+    assert sum(rewards["lamer"]) > sum(rewards["mage"])
