@@ -48,8 +48,11 @@ def plain_loss(hf, start, turns, args, explore, clip):
             term = term.clamp(max=-a * args.dual_clip) if a < 0 else term
             back = then[i, legal].log_softmax(0)[k].detach() - logp[k]
             term = term + args.kl * (back.exp() - back - 1).clamp(max=10) + args.entropy * (logp.exp() * logp).sum()
+            in_form = bool(turn.choices) and turn.kind == "reflection"
             if turn.choices or args.style == "think":
-                term = term - explore * (logp if turn.choices else logp.sort().values[-2:]).mean()
+                spread = (logp if turn.choices else logp.sort().values[-2:]).mean()
+                term = term - explore * (args.form_explore if in_form else 1) * spread
+            term = term - args.form_kl * in_form * then[i, legal].softmax(0).detach() @ logp
             terms.append(term * (args.reflection_weight if turn.kind == "reflection" else 1))
     return sum(terms) / len(terms), len(terms)
 
@@ -70,6 +73,7 @@ def gradient(net):
         (1, "llama", True, dict(token_budget=1, temperature=0.7, style="think")),
         (2, "qwen2", True, dict(token_budget=300, kl=0.3, entropy=0.05)),
         (3, "qwen3", False, dict(token_budget=150, kl=0.1, recompute=True)),
+        (4, "llama", False, dict(form_kl=2.0, form_explore=0.5, reflection_weight=0.3)),
     ],
 )
 def test_tree_gradient_is_the_row_by_row_gradient(tmp_path, monkeypatch, seed, family, tied, extra, device):
