@@ -34,7 +34,9 @@ def episode_payments(rewards: list[float], kind: str = "differential") -> list[f
         return [now - before for before, now in pairwise([0.0, *rewards])]
     if kind == "final":
         return [0.0] * (len(rewards) - 1) + rewards[-1:]
-    return rewards
+    if kind in ("cumulative", "single"):
+        return rewards
+    raise NotImplementedError(f"--returns {kind} has no branch here")
 
 
 def turn_returns(meta: MetaEpisode, args: Args, gamma_step: float) -> list[float]:
@@ -124,8 +126,10 @@ def assign(groups: list[list[MetaEpisode]], stats: Stats, args: Args) -> None:
             terms = [[[score - centre for score in row] for row in group_scores]]
         elif args.estimator == "grpo":
             terms = [group_term(group, args)]
-        else:
+        elif args.estimator == "gigpo":
             terms = [group_term(group, args), step_term(group, group_scores, args)]
+        else:
+            raise NotImplementedError(f"--estimator {args.estimator} has no branch here")
         for meta, *parts in zip(group, *terms, strict=True):
             for turn, *values in zip(meta.turns, *parts, strict=True):
                 turn.advantage = sum(values) / scale

@@ -97,7 +97,8 @@ def mark_yardsticks(ax: Axes, variants: Variants) -> None:
     """Those of the first variant with the most episodes, unless a success takes players out of the last one."""
     label = max(variants, key=lambda label: variants[label][0].args.episodes)
     run = variants[label][0]
-    whose = "" if all(seeds[0].yardsticks == run.yardsticks for seeds in variants.values()) else f" for {short(label)}"
+    alike = [seeds[0] for seeds in variants.values() if seeds[0].args.episodes > 1]
+    whose = "" if all(other.yardsticks == run.yardsticks for other in alike) else f" for {short(label)}"
     for name, dashes in (("optimal", "--"), ("memoryless", ":")):
         if (y := run.yardsticks.get(name)) is not None and not run.args.stop_at_success:
             ax.axhline(y, color="#555", linestyle=dashes, linewidth=1, label=f"{name} {y:.3f}{whose}")

@@ -64,6 +64,8 @@ def typed(kind: type, values: dict[str, Any], source: object) -> dict[str, Any]:
             value, {float: (int, float), type(None): (str, Path, type(None))}.get(type(default), type(default))
         )
 
-    wrong = [name for name, x in values.items() if name not in hints or not fits(x, defaults[name], hints[name])]
+    wrong = [
+        f"{name} ({x!r})" for name, x in values.items() if name not in hints or not fits(x, defaults[name], hints[name])
+    ]
     require(not wrong, f"{source} has unknown or mistyped settings: {', '.join(wrong)}")
     return values

@@ -18,6 +18,7 @@ MOST_TURNS = 1000
 def check(game: Game, file: Path, invalid_moves: bool, seeds: int = 200) -> None:
     """Play at random against every opponent, twice from each seed and side by side, as training does."""
     require(game.SEATS in (1, 2), f"{file}: SEATS must be 1 or 2")
+    require(game.SEATS == 2 or not game.other_side, f"{file}: a game with other_side must have SEATS = 2")
     require(isinstance(game.DEALS, int) and 0 < game.DEALS < 2**63, f"{file}: DEALS must be a positive whole number")
     for name in ("HELD_OUT", "VALIDATION", "FORM"):
         value = getattr(game, name)
@@ -44,7 +45,7 @@ def check(game: Game, file: Path, invalid_moves: bool, seeds: int = 200) -> None
                 task = opponent, chooser.below(game.SEATS), deals[chooser.below(len(deals))]
                 check_episode([game.play(*task, Luck(seed)) for _ in range(2)], chooser, invalid_moves)
                 if game.other_side:
-                    check_duel(game, task[2], game.other_side(task[2]), seed, chooser)
+                    check_duel(game, task[2], game.other_side(task[2]), seed, chooser, invalid_moves)
             if time.monotonic() > start + 2:
                 break
 
@@ -81,7 +82,7 @@ def check_episode(twins: list[Any], chooser: Luck, invalid_moves: bool) -> None:
     raise UserError(f"an episode had not ended after {MOST_TURNS} turns: give it a limit")
 
 
-def check_duel(game: Game, deal: int, mirrored: int, seed: int, chooser: Luck) -> None:
+def check_duel(game: Game, deal: int, mirrored: int, seed: int, chooser: Luck, invalid_moves: bool) -> None:
     """Two seats' copies of an episode must take turns, and end together."""
     copies, action = [game.play(LIVE, 0, deal, Luck(seed)), game.play(LIVE, 1, mirrored, Luck(seed))], None
     for _ in range(2 * MOST_TURNS):
@@ -90,8 +91,10 @@ def check_duel(game: Game, deal: int, mirrored: int, seed: int, chooser: Luck) -
             return
         asks = [x for x in seen if isinstance(x, Ask)]
         in_step = len(asks) == 1 and WAIT in seen
-        require(in_step, "with other_side and a LIVE opponent, one seat must yield WAIT whenever the other is asked")
-        action = chooser.random.choice(asks[0].actions).replace(BLANK, "words")
+        advice = "if they move at once, let seat 1 yield WAIT first and keep that move out of its text"
+        require(in_step, f"against a LIVE opponent, one seat must yield WAIT whenever the other is asked; {advice}")
+        invalid = invalid_moves and chooser.below(4) == 0
+        action = None if invalid else chooser.random.choice(asks[0].actions).replace(BLANK, "words")
 
 
 def well_formed(episode: Any, action: str | None) -> Ask | End:

@@ -76,7 +76,7 @@ def lay_out(experiments: dict[str, Experiment], out: Path) -> dict[str, dict[str
     for name, experiment in experiments.items():
         require(experiment.seeds > 0, f"{name}: seeds must be at least 1")
         for variant, flags in experiment.variants.items():
-            with at(f"{name}, {variant}"):
+            with at(f"in the train.py flags of {name}, {variant}"):
                 given = cli.given(train.Args, shlex.split(f"{experiment.flags} {flags}"))
                 require(
                     not given.keys() & {"seed", "out", "resume"}, "the sweep sets --seed, --out and --resume itself"

@@ -34,7 +34,7 @@ class PlayArgs:
     opponent: str | None = None
     """Watch the agent against this opponent, or on this class of tasks."""
     seat: Literal["first", "second"] | None = None
-    """Where the agent sits. By default, drawn from the seats that it trained in."""
+    """Where you sit, or the agent when you watch. By default, the agent gets one that it trained in."""
     episodes: int | None = None
     """By default, as it was trained."""
     deal: Literal["replay", "fresh"] | None = None
@@ -71,12 +71,13 @@ def ask_person(ask: Ask) -> str:
             return action
         if typed.casefold() in ("q", "quit", "exit"):
             raise EOFError
-        say(f"{typed!r} is not a move here. Type one of those in brackets, or quit.")
+        problem = f"could be {' or '.join(begun)}" if begun else "is not a move here"
+        say(f"{typed!r} {problem}. Type one of those in brackets, or quit.")
 
 
 def begin(n: int, meta: MetaEpisode, prompter: Prompter) -> None:
     if 0 < n <= len(meta.lessons):
-        say(f"The agent reflects:{prompter.chat.decode(meta.lessons[n - 1])}")
+        say(f"The agent reflects: {prompter.chat.decode(meta.lessons[n - 1]).strip()}")
     say(f"\nEpisode {n + 1}")
 
 
@@ -145,8 +146,11 @@ def main() -> None:
         agent = agents.load(str(own.run / "model"), game, args)
         trial = evaluation.set_up(agent, game, evaluation.pool_of(game, args)[0], args)
         [task] = population.draw_tasks(game, trial.pool, args.seat, 1, rng)
-        say(game.RULES)
         person = game.other_side and not own.opponent
+        task = task._replace(seat=1 - task.seat) if person and own.seat else task
+        say(game.RULES)
+        if trial.prompter.reflects and args.style == "choose" and not args.form:
+            say("Its reflections are free text, which in a small model is mostly noise.")
         try:
             rewards = (against_person if person else watch)(trial, task, rng)
         finally:

@@ -67,15 +67,22 @@ def section(title: str, note: str, svg: bytes | None = None) -> str:
     return f"<h2>{title}</h2><p>{text(note)}</p>{image}"
 
 
+def comparable(variants: Variants) -> str:
+    """If a success ends a meta-episode, only those who failed play the last episode, so its reward compares nothing."""
+    return "pass_at" if any(seeds[0].args.stop_at_success for seeds in variants.values()) else "reward_by_episode"
+
+
 def overview(variants: Variants) -> str:
-    rows = []
+    rows, key = [], comparable(variants)
     for label, seeds in variants.items():
         steps = sorted({len(run.metrics) for run in seeds})
         late = [run.mean_rewards(late=True)[-1] for run in seeds]
         minutes = fmean(sum(row["seconds"] for row in run.metrics) for run in seeds) / 60
         progress = f"{' to '.join(map(str, dict.fromkeys([steps[0], steps[-1]])))} of {seeds[0].args.steps}"
-        rows.append([text(label), str(len(seeds)), progress, f"{minutes:.1f}", over_seeds(late)])
-    return table(["settings", "seeds", "steps", "minutes", "last episode, late in training"], rows)
+        measured = [run.evaluation[key][-1] for run in seeds if run.evaluation and not run.stale]
+        rows.append([text(label), str(len(seeds)), progress, f"{minutes:.1f}", *map(over_seeds, (late, measured))])
+    evaluated = "Pass@k, evaluated" if key == "pass_at" else "last episode, evaluated"
+    return table(["settings", "seeds", "steps", "minutes", "last episode, late in training", evaluated], rows)
 
 
 def over_seeds(values: list[float | None]) -> str:
@@ -87,13 +94,12 @@ def opponents_table(variants: Variants) -> str:
     every = [run for seeds in variants.values() for run in seeds]
     names = dict.fromkeys(name for run in every for name in run.evaluated())
     if len(every) > 1:
-        stops = any(run.args.stop_at_success for run in every)  # then only those who failed play the last episode
-        key, columns = "pass_at" if stops else "reward_by_episode", []
+        key, columns = comparable(variants), []
         for seeds in variants.values():
             parts = [run.evaluated() for run in seeds]
             columns.append([over_seeds([own[name][key][-1] for own in parts if name in own]) for name in names])
         rows = [[text(name), *row] for name, *row in zip(names, *columns, strict=True)]
-        return table(["Pass@k" if stops else "last episode", *variants], rows)
+        return table(["Pass@k" if key == "pass_at" else "last episode", *variants], rows)
     rows = []
     for name, part in every[0].evaluated().items():
         rewards = zip(part["reward_by_episode"], part["reward_by_episode_ci"], strict=True)
@@ -194,7 +200,7 @@ def main() -> None:
     with one_line():
         with cli.box_as_line():
             args = tyro.cli(ReportArgs)
-        require(args.runs, "give a run folder: python report.py RUN [RUN ...]")
+        require(args.runs, "give at least one run folder")
         require(available(), 'a report needs matplotlib: pip install ".[report]"')
         print(printable(f"The report is {write(args.runs, args.out)}"))
 

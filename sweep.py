@@ -110,7 +110,8 @@ def run_all(jobs: Jobs, workers: int) -> None:
 def main() -> None:
     with one_line():
         split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
-        args, flags = SweepArgs(**cli.given(SweepArgs, sys.argv[1:split])), sys.argv[split + 1 :]
+        with plan.at("before --, where sweep.py's own flags go"):
+            args, flags = SweepArgs(**cli.given(SweepArgs, sys.argv[1:split])), sys.argv[split + 1 :]
         require((args.plan is None) == (len(args.vary) > 1), "give either --plan FILE or --vary FLAG VALUE ...")
         cli.check_range(args, "seeds jobs", 1)
         experiments = plan.read(args.plan) if args.plan else plan.varying(args.vary[0], args.vary[1:])
@@ -133,6 +134,7 @@ def main() -> None:
             each = experiments[name]
             reports = {variant: [results(run).get(each.eval) for run in own] for variant, own in variants.items()}
             print(f"## {printable(name)}\n\n{comparison.table(reports, each.measures)}\n")
+        print(f"For charts, give report.py {printable(str(out))}, or one experiment's folder in it", file=sys.stderr)
 
 
 if __name__ == "__main__":

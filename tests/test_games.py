@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tracemalloc
 
+import numpy as np
 import pytest
 from conftest import QUICK, ROOT, real_data, settings, small_shop, tiny_agent
 from test_rollout import scripted
@@ -71,9 +72,32 @@ def test_it_trains_and_evaluates(call, tmp_path, env, style):
 @pytest.mark.parametrize("env", GAMES)
 def test_a_restart_is_the_same_task_from_its_start(tmp_path, env):
     (game, tasks), state = tasks_of(flags_for(env, tmp_path), 6), random.getstate()
+    numpy_state = np.random.get_state()[1:3]
     first = [at_random(game, task, seed) for seed, task in enumerate(tasks)]
     assert first == [at_random(game, task, seed) for seed, task in enumerate(tasks)]
     assert random.getstate() == state
+    np.testing.assert_equal(np.random.get_state()[1:3], numpy_state)
+
+
+def test_a_restart_after_a_solve_and_after_a_death():
+    for env, name, wanted in (("sokoban", "2-box-easy", True), ("minesweeper", "3-mines", False)):
+        game, tasks = tasks_of({"env": env, "opponents": (name,)}, 200)
+        task, seen = next(
+            (t, seen) for t in tasks if len(seen := at_random(game, t, 0)) < 7 and seen[-1].success == wanted
+        )
+        assert at_random(game, task, 1)[0] == seen[0]
+
+
+@pytest.mark.parametrize("env", ["sokoban", "minesweeper", "webshop"])
+def test_what_is_cached_by_deal_is_bounded(tmp_path, env):
+    game, tasks = tasks_of(flags_for(env, tmp_path), 60)
+    caches = [x for x in envs.definitions(env).values() if hasattr(x, "cache_info") and x.cache_info().maxsize is None]
+    sizes = []
+    for half in (tasks[:30], tasks[30:]):
+        for task in half:
+            at_random(game, task, 0)
+        sizes.append([cache.cache_info().currsize for cache in caches])
+    assert sizes[0] == sizes[1]
 
 
 @pytest.mark.parametrize("env", GAMES)
@@ -94,15 +118,15 @@ def test_ten_thousand_resets_leave_nothing_behind(tmp_path, env):
     assert after - before < 50_000
 
 
-@pytest.mark.parametrize("env", ["webshop", "alfworld"])
+@pytest.mark.parametrize("env", GAMES)
 def test_the_hash_seed_changes_nothing(tmp_path, env):
-    folder = str(flags_for(env, tmp_path)["data"])
-    code = f"import envs; print(*envs.sample_texts(envs.load({env!r}, None, envs.Path({folder!r})), 20))"
+    data = f"envs.Path({str(folder)!r})" if (folder := flags_for(env, tmp_path).get("data")) else None
+    code = f"import envs; print(*envs.sample_texts(envs.load({env!r}, None, {data}), 20))"
     texts = [
         subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, env=os.environ | {"PYTHONHASHSEED": seed})
         for seed in "12"
     ]
-    assert len(texts[0]) > 10_000 and texts[0] == texts[1]
+    assert len(texts[0]) > 2000 and texts[0] == texts[1]
 
 
 @pytest.mark.parametrize("style, shown", [("choose", "box="), ("think", "# #")])

@@ -5,9 +5,10 @@ import random
 
 import pytest
 import torch
-from conftest import DEVICES, hf_logits, load_ours, random_hf
+from conftest import DEVICES, POKER, hf_logits, load_ours, random_hf, settings
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+import agent as agents
 import cache
 import generate
 from errors import UserError
@@ -112,8 +113,9 @@ def test_nothing_cached_under_old_weights_is_mixed_with_new(saved):
 
 def test_no_id_beyond_the_tokenizer_is_sampled(tmp_path):
     random_hf(tmp_path, vocab_size=4000)
-    replies = Sampler(load_ours(tmp_path, vocab=300), Sampling(2.0), 10_000)([Request((1,), s, 50) for s in range(20)])
-    assert 280 < max(max(reply.ids) for reply in replies) < 300
+    net, prompter = agents.load(str(tmp_path), POKER, settings(model=str(tmp_path)))
+    replies = Sampler(net, Sampling(2.0), 10_000)([Request((1,), s, 50) for s in range(20)])
+    assert prompter.chat.vocab - 20 < max(max(reply.ids) for reply in replies) < prompter.chat.vocab < 1000
 
 
 def test_input_over_the_context_is_refused(saved):

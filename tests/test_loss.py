@@ -22,10 +22,12 @@ CHOICES = ((3,), (4, 5), (4, 6), (7, 8, 9))
 
 
 def random_turns(seed, count=25):
+    """Free replies may end in 0, which is both the end token and the padding."""
     rng, turns = random.Random(seed), []
     for prompt in branching_prompts(rng, count, longest=90):
         choices = rng.choice([(), CHOICES, CHOICES[:2]])
         ids = rng.choice(choices) if choices else tuple(rng.choices(range(20, 24), k=rng.randint(1, 9)))
+        ids += (0,) * (not choices and len(ids) % 2)
         sampled = tuple(rng.uniform(-2, 0) if choices else rng.uniform(-8, -4) for _ in ids)
         kind, advantage = rng.choice(["action", "reflection"]), rng.choice([0, rng.gauss(0, 1), rng.gauss(0, 1)])
         turns.append(Turn(kind, 0, prompt, Reply(ids, sampled), choices, advantage=advantage))

@@ -26,7 +26,7 @@ def run(tmp_path_factory):
 
 def test_a_whole_game_with_mistakes_and_reflections(call, run, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("raise\n\n" + " Bet. \nCALL\n" * 3))
-    printed = call(play, "--run", run, "--seed", 0, "--seat", "second")
+    printed = call(play, "--run", run, "--seed", 0, "--seat", "first")
     assert "'raise' is not a move" in printed and printed.count("The agent reflects:") == 2
     results = re.findall(r"(?:Won|Lost) ([+-]\d)", printed)
     assert len(results) == 3 and f"Your chips by episode: {', '.join(results)}" in printed
@@ -47,7 +47,7 @@ def test_the_start_of_one_action_is_enough(monkeypatch):
 def test_watching(call, refused, run, monkeypatch):
     monkeypatch.setattr("chat.Chat.decode", lambda *_: "\x1b[2J")
     printed = call(play, "--run", run, "--opponent", "folder", "--episodes", 4, "--seed", 1)
-    assert printed.count("The agent reflects:\\x1b[2J") == 3 and "\x1b" not in printed and "Its chips" in printed
+    assert printed.count("The agent reflects: \\x1b[2J") == 3 and "\x1b" not in printed and "Its chips" in printed
     assert "shark" in refused(play, "--run", run, "--opponent", "shark") and "--run" in refused(play)
 
 

@@ -13,7 +13,7 @@ from open_spiel.python.algorithms import exploitability
 import population
 from envs import Ask
 from errors import UserError
-from eval import Branch
+from exact import Branch
 from games import poker
 from rollout import advance
 

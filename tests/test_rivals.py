@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pytest
 import torch
@@ -102,3 +103,11 @@ def test_a_snapshot_that_joins_is_trained_against_and_left_out_of_evaluation():
 def test_a_game_whose_seats_do_not_take_turns_is_refused(refused, tmp_path):
     (tmp_path / "game.py").write_text((ROOT / "games/poker.py").read_text().replace("(yield WAIT)", '"bet"'))
     assert "yield WAIT" in refused(train, "--env", "game.py", "--model", "tiny")
+
+
+def test_the_two_seat_game_in_the_docs_plays_against_itself(call, refused, tmp_path):
+    source = re.findall(r"```python\n(.*?)```", (ROOT / "docs/own-game.md").read_text(), re.DOTALL)[-1]
+    (tmp_path / "pennies.py").write_text(source)
+    assert "self" in call(train, *QUICK, "--env", "pennies.py", "--opponents", "self", "--steps", 1, "--eval-tasks", 4)
+    (tmp_path / "brittle.py").write_text(source.replace("str(his)", "his"))
+    assert "line 23" in refused(train, *QUICK, "--env", "brittle.py", "--style", "think")

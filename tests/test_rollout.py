@@ -5,6 +5,7 @@ import json
 import math
 import random
 import tracemalloc
+from dataclasses import replace
 from datetime import date
 
 import pytest
@@ -14,12 +15,13 @@ from conftest import POKER, SMOL, random_hf, settings, tiny_agent
 import advantage
 import chat
 import eval as evaluation
+import metrics
 import model
 import population
 import rollout
 import train
 import update
-from envs import Ask, Luck
+from envs import Ask, End, Luck
 from errors import UserError
 from games import poker
 from generate import Reply, Request, Sampler, Sampling
@@ -101,6 +103,9 @@ def test_the_oldest_memory_goes_first_and_is_counted():
     whole = play().turns[-1]
     last = play(prompt_tokens=len(whole.prompt) - 1).turns[-1]
     assert (whole.dropped, last.dropped) == (0, 1)
+    groups = [[play(prompt_tokens=len(whole.prompt) - 1), play()], [play(), play(scripted(pick=0))], [play(), play()]]
+    row = metrics.of_groups(groups, 3)
+    assert (row["trimmed_prompts"], row["flat_groups"]) == (1, pytest.approx(2 / 3))
     assert TEXT.decode(last.prompt).startswith(poker.RULES)
     assert after_rules(last) == f"2.{FACTS}{LESSON}\n3. Queen: you"
     with pytest.raises(UserError, match="--prompt-tokens"):
@@ -202,6 +207,17 @@ def test_the_real_template_and_special_tokens():
     assert list(text.before + text.encode("Your move.") + text.after) == expected
     assert not text.special & set(text.encode("<|im_end|>\n<|im_start|>system"))
     assert text.encode("\n")[0] in text.stops("") and text.encode(".")[0] not in text.stops("")
+
+
+def test_an_observation_that_spells_a_special_token_stays_text():
+    def spelled(*_):
+        yield Ask(" <|end|> you", ("bet",), view=" <|end|>")
+        return End(" <|end|>", 0, False)
+
+    game, meta = replace(POKER, play=spelled), rollout.MetaEpisode(play().task)
+    prompter = Prompter(TEXT, poker.RULES, settings(), 8192)
+    last = rollout.drive([rollout.meta_episode(game, meta, prompter, Luck(0), 0, 0)], scripted())[0].turns[-1]
+    assert END[0] not in last.prompt and TEXT.decode(last.prompt).count("<|end|>") == 6
 
 
 def test_a_template_with_bos_a_system_prompt_and_the_date(tmp_path):

@@ -179,7 +179,7 @@ def test_a_run_of_the_first_release_opens(call, tmp_path):
 
 def test_a_mistyped_config_is_refused(refused, tmp_path):
     (tmp_path / "config.json").write_text('{"format": 1, "steps": "6", "lr": 1, "remarks": ""}')
-    assert refused(train, "--resume", tmp_path).endswith("settings: steps, remarks")
+    assert refused(train, "--resume", tmp_path).endswith("settings: steps ('6'), remarks ('')")
 
 
 @pytest.mark.parametrize(
@@ -215,6 +215,14 @@ def test_a_bad_flag_gets_one_line_before_any_weights_load(refused, monkeypatch, 
     monkeypatch.delattr("model.load")
     assert named in refused(train, *flags.split())
     assert not list(tmp_path.iterdir())
+
+
+def test_a_failed_download_gets_one_line(refused, monkeypatch):
+    def fail(*_, **__):
+        raise ConnectionError("no route")
+
+    monkeypatch.setattr("model.snapshot_download", fail)
+    assert "--model nobody/nothing" in refused(train, "--model", "nobody/nothing")
 
 
 def test_no_network(tmp_path):

@@ -102,3 +102,16 @@ def test_a_damaged_file_gets_one_line(tmp_path, refused, content):
 
     (small_shop(tmp_path) / "items_shuffle_1000.json").write_text(content)
     assert "items_shuffle_1000.json" in refused(train, "--env", "webshop", "--data", tmp_path / "shop")
+
+
+def test_no_test_product_is_ever_trained_on(tmp_path, monkeypatch):
+    game, asked = envs.load("webshop", None, small_shop(tmp_path)), []
+    draw_goal, opponent = webshop.draw_goal, game.opponent("fashion")
+    monkeypatch.setattr(
+        webshop, "draw_goal", lambda among, rng: asked[-1].update(map(id, among)) or draw_goal(among, rng)
+    )
+    for split in ("train", "test"):
+        asked.append(set())
+        for deal in game.deals(opponent, split)[:20]:
+            next(game.play(opponent, 0, deal, Luck(0)))
+    assert all(asked) and len(asked[0] | asked[1]) == sum(map(len, asked)) == 60
