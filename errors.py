@@ -1,5 +1,6 @@
 """Failures that the user can fix, and how a script reports them: one line, no traceback."""
 
+import io
 import sys
 import unicodedata
 from collections.abc import Iterator
@@ -23,6 +24,8 @@ def printable(text: str, keep: str = "") -> str:
 @contextmanager
 def one_line() -> Iterator[None]:
     """Run a script's body. A bug still gets its traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the terminal's encoding lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with if_out_of_memory("pick a smaller --model, or train with --lora 16"):
             yield

@@ -147,8 +147,8 @@ def draw_tasks(game: Game, pool: list[Member], seat: str, count: int, rng: rando
 
 
 def successors(task: Task, pool: list[Member]) -> list[Member]:
-    """Who may take over under --switch-at, with their chances as weights."""
-    return weighed([member for member in pool if member.name != task.member.name])
+    """Who may take over under --switch-at."""
+    return [member for member in pool if member.name != task.member.name]
 
 
 def pick(pool: list[Member], rng: random.Random) -> Member:
