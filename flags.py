@@ -29,8 +29,8 @@ def merged(kind: type[Args], given: dict[str, Any], run: Path | None) -> dict[st
         base |= {"levels": None, "data": None, "seat": "both", "join": (), "form": False} | presets.whole_pool(env)
     if given.get("levels") and "resume" not in given and str(Path(given["levels"]).resolve()) != base.get("levels"):
         base |= presets.whole_pool(given.get("env") or base.get("env", env))
-    if given.keys() & {"opponents", "pop_size"}:  # a new pool replaces the old one whole
-        base |= {"opponents": (), "weights": ()} | ({} if "resume" in given else {"join": ()})
+    if given.keys() & {"opponents", "pop_size"} and "resume" not in given:  # a new pool replaces the old one whole
+        base |= {"opponents": (), "weights": (), "join": ()}
     values = base | given
     if values.get("opponents"):
         size = len(values["opponents"])

@@ -39,5 +39,5 @@ def cell(mean: float | None, interval: list[float] | None, form: str) -> str:
     """For a table: `+0.510 [+0.480, +0.540]`, or the mean alone if it is exact."""
     if mean is None:
         return "-"
-    wide = interval and interval[0] < interval[1]
+    wide = interval and interval[1] - interval[0] > 1e-9
     return f"{mean:{form}}" + (f" [{interval[0]:{form}}, {interval[1]:{form}}]" if interval and wide else "")

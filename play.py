@@ -86,7 +86,8 @@ def against_person(trial: Trial, task: population.Task, rng: random.Random) -> l
     from rivals import Match
 
     match, deal, rewards = Match(trial.game, "", trial.prompter, rng.getrandbits(62)), task.deal, []
-    say(f"You move {('second', 'first')[task.seat]}, and the agent is 'he'. Type quit to leave.")
+    say(f"You move {('second', 'first')[task.seat]}, and the agent is 'he'. In its reflections, 'he' is you.")
+    say("Type a move, or quit to leave.")
     if trial.args.deal == "replay" and len(task.member.deals) > 1:
         say("Each episode replays the same deal. For new cards each time, add --deal fresh.")
     if not trial.prompter.reflects:

@@ -1,4 +1,8 @@
-"""The pool: who is in it, and drawing tasks from it."""
+"""The pool: who is in it, and drawing tasks from it. Training calls `draw_groups`, at the end of this file.
+
+`from_args` is the pool as the flags name it. `training` is how training meets it, and `validation`
+and `unseen` are what training never meets.
+"""
 
 from __future__ import annotations
 
