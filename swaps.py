@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING
@@ -26,7 +26,7 @@ def trials(trial: Trial, results: Weighted) -> dict[str, Trial]:
 
     @cache
     def written_elsewhere(name: str, seat: int, deal: int) -> tuple[list[tuple[Ids, ...]], list[float]]:
-        chances: Counter = Counter()
+        chances: dict[tuple[Ids, ...], float] = defaultdict(float)
         for meta, weight in results:
             other = (meta.task.member.name != name or one_opponent) and (meta.task.deal != deal or one_deal)
             if other and meta.task.seat == seat and meta.lessons:
