@@ -111,7 +111,7 @@ def validation(game: Game, args: Args) -> list[Member]:
 
 def unseen(game: Game, candidates: Sequence[str], seen: Sequence[str]) -> list[Member]:
     """The candidates, less any that were `seen` under any name."""
-    used = [opponent(game, name) for name in seen]
+    used = [opponent(game, name) for name in seen] if candidates else []
     return make_pool(game, [name for name in candidates if game.opponent(name) not in used], split="test")
 
 

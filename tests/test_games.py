@@ -106,7 +106,7 @@ def test_ten_thousand_resets_leave_nothing_behind(tmp_path, env):
 
     def held_after(count):
         for i in range(count):
-            member, seat, deal = tasks[i % 4]
+            member, seat, deal, *_ = tasks[i % 4]
             next(game.play(member.opponent, seat, deal, Luck(i % 100)))
         gc.collect()
         return tracemalloc.get_traced_memory()[0]

@@ -57,7 +57,7 @@ FACTS, LESSON = " Queen: you bet, he calls with King. Lost -2.", " Lesson: he is
     "memory, record", [("both", FACTS + LESSON), ("history", FACTS), ("reflections", LESSON), ("none", None)]
 )
 def test_what_crosses_episodes(memory, record):
-    meta = play(memory=memory)
+    meta = play(memory=memory, form=False)
     assert after_rules(meta.turns[-1]) == (f"1.{record}\n2.{record}\n3. Queen: you" if record else "1. Queen: you")
     reflections = [turn for turn in meta.turns if turn.kind == "reflection"]
     assert len(reflections) == (2 if memory in ("both", "reflections") else 0)
