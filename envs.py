@@ -39,6 +39,7 @@ class End(NamedTuple):
     reward: float  # of the whole episode
     success: bool
     outcome: str = ""  # its word in the log; by default Won, Lost, Drew or Scored, by success and the reward's sign
+    picture: str = ""  # the final board, which only a person sees, in play.py
 
 
 Episode = Generator[Ask, str | None, End]  # is sent each action, or None for an invalid one

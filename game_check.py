@@ -108,7 +108,8 @@ def well_formed(episode: Any, action: str | None) -> Ask | End:
         actions = seen.actions if isinstance(seen.actions, list | tuple) else ()
         distinct = all(isinstance(x, str) and x.strip() for x in actions) and 0 < len(set(actions)) == len(actions)
         require(distinct, f"actions must be a tuple or list of different strings, not {seen.actions!r}")
-        require(isinstance(seen.view, str) and isinstance(seen.picture, str), "a view or a picture must be a string")
+        require(isinstance(seen.view, str), f"a view must be a string, not {seen.view!r}")
         hash(seen.anchor)
+    require(isinstance(seen.picture, str), f"a picture must be a string, not {seen.picture!r}")
     require(isinstance(seen.text, str), f"the text must be a string, not {seen.text!r}")
     return seen

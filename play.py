@@ -57,9 +57,17 @@ def say(text: str) -> None:
     print(printable(text, keep="\n"), flush=True)
 
 
+def under(board: str, text: str) -> str:
+    board = board.strip("\n")
+    return f"\n{board}\n" * bool(board) + text
+
+
 def situation(ask: Ask) -> str:
-    board = (ask.picture or ask.view).strip("\n")
-    return f"\n{board}\n" * bool(board) + ask.text.strip(", ")
+    return under(ask.picture or ask.view, ask.text.strip(", "))
+
+
+def ending(end: End) -> str:
+    return under(end.picture, result(end).strip(",. ") + ".")
 
 
 def ask_person(ask: Ask) -> str:
@@ -98,7 +106,7 @@ def against_person(trial: Trial, task: population.Task, rng: random.Random) -> l
         seen = advance(episode := match.episode(1 - task.seat, deal, rng.getrandbits(62)), None)
         while not isinstance(seen, End):
             seen = advance(episode, ask_person(seen) if isinstance(seen, Ask) else trial.policy([seen])[0])
-        say(result(seen).strip(",. ") + ".")
+        say(ending(seen))
         rewards.append(seen.reward)
     return rewards
 
@@ -117,7 +125,7 @@ def watch(trial: Trial, task: population.Task, rng: random.Random) -> list[float
                 thought = f"\nThe agent thinks: {prompter.chat.decode(meta.turns[-1].reply.ids)}" * prompter.think
                 say(f"{situation(seen)} {answer or 'make no valid move'}{thought}")
             seen = advance(episode, answer)
-        say(result(seen).strip(",. ") + ".")
+        say(ending(seen))
         return seen
 
     game.play = narrated

@@ -79,14 +79,19 @@ def step(floor: Cells, boxes: Cells, player: Cell, move: Cell) -> tuple[Cells, C
 def play(rooms: Rooms, seat: int, deal: int, luck: Luck) -> Episode:
     floor, targets, boxes, player = read(rooms.file)[deal] if rooms.file else generate(rooms.boxes, deal, rooms.easy)
     moves, placed = 0, len(boxes & targets)
+
+    def end(bonus: int) -> End:
+        reward = bonus + len(boxes & targets) - placed - moves / 10
+        return End(".", reward, bonus > 0, picture=draw(Room(floor, targets, boxes, player)))
+
     for _ in range(TURNS):
         action = yield ask(Room(floor, targets, boxes, player))
         for move in (action or "none").split():  # an invalid action costs one move
             boxes, player = step(floor, boxes, player, MOVES.get(move, 0))
             moves += 1
             if boxes == targets:
-                return End(".", 10 + len(boxes) - placed - moves / 10, True)
-    return End(".", len(boxes & targets) - placed - moves / 10, False)
+                return end(10)
+    return end(0)
 
 
 @lru_cache(4096)

@@ -80,8 +80,8 @@ def play(opponent: str, seat: int, deal: int, luck: Luck) -> Episode:
                 End(", and are out of turns.", -10, False) if my_move else End(f"{news}, he is out of turns.", 10, True)
             )
         if my_move:
-            actions, view = board(mine, his, seat)
-            action = yield Ask(f"{news} you", actions, (mine, his), view, view.replace(" ", "\n"))
+            actions, view, picture = board(mine, his, seat)
+            action = yield Ask(f"{news} you", actions, (mine, his), view, picture)
             my_turns, news = my_turns + 1, ""
             if action is not None:
                 mine, my_move = mine | 1 << CELLS.index(action), False
@@ -91,14 +91,14 @@ def play(opponent: str, seat: int, deal: int, luck: Luck) -> Episode:
             if action is not None:
                 his, my_move, news = his | 1 << CELLS.index(action), True, f"{news} {'OX'[seat]}={action}"
     reward = 10 * (result if my_move else -result)
-    return End(news + ".", reward, reward > 0)
+    return End(news + ".", reward, reward > 0, picture=board(mine, his, seat)[2])
 
 
 @cache
-def board(mine: int, his: int, seat: int) -> tuple[tuple[str, ...], str]:
+def board(mine: int, his: int, seat: int) -> tuple[tuple[str, ...], str, str]:
     marks = ["XO"[seat] if mine >> cell & 1 else "OX"[seat] if his >> cell & 1 else "_" for cell in range(9)]
     view = "".join(f" row{row + 1}={''.join(marks[3 * row : 3 * row + 3])}" for row in range(3))
-    return tuple(CELLS[cell] for cell in FREE[mine | his]), view
+    return tuple(CELLS[cell] for cell in FREE[mine | his]), view, view.replace(" ", "\n")
 
 
 def reply(opponent: str, mover: int, other: int, luck: Luck) -> int:

@@ -56,6 +56,14 @@ def test_a_one_player_game_is_watched(call):
     assert call(play, "--run", "probe").count("you take") == 3
 
 
+def test_the_last_board_shows_how_the_game_ended(call):
+    call(train, *QUICK, "--env", "tictactoe", "--steps", 0, "--eval-tasks", 4, "--out", "t")
+    printed = call(play, "--run", "t", "--opponent", "perfect", "--seat", "second", "--episodes", 1, "--seed", 0)
+    marks = "".join(re.findall(r"row\d=(...)", printed)[-3:])
+    his = {3 * int(row) + int(column) - 4 for row, column in re.findall(r"X=(\d),(\d)", printed)}
+    assert len(his) >= 3 and his == {cell for cell, mark in enumerate(marks) if mark == "X"}
+
+
 def test_ctrl_c_at_a_terminal(run):
     ours, theirs = pty.openpty()
     with subprocess.Popen(
