@@ -10,6 +10,9 @@ from intervals import cell, estimate
 Report = dict[str, Any]  # from eval.py
 Figure = tuple[float | None, list[float] | None]  # one run's mean, and its interval over tasks
 MEASURES = r"last|sum|pass|true|minutes|episode_[1-9]\d*|(held_out|blanked|swapped)(_pass)?"
+# A measure that no run has gets no column.
+USUAL = ("last", "sum", "pass", "held_out", "blanked", "swapped", "true")
+USUAL_WITH_STOPS = ("pass", "held_out_pass", "blanked_pass", "swapped_pass", "true")
 
 
 def figure(name: str, report: Report | None) -> Figure:
@@ -48,7 +51,7 @@ def table(reports: dict[str, list[Report | None]], measures: Sequence[str]) -> s
     stops = any(report and report.get("stop_at_success") for own in reports.values() for report in own)
     columns = {"variant": [printable(name).replace("|", "\\|") for name in reports]}
     columns["seeds"] = [str(sum(map(bool, own))) for own in reports.values()]
-    for name in measures or (("pass", "held_out_pass") if stops else ("last", "sum", "pass", "held_out")):
+    for name in measures or (USUAL_WITH_STOPS if stops else USUAL):
         control, *others = every = [[figure(name, report) for report in own] for own in reports.values()]
         if any(mean is not None for own in every for mean, _ in own):
             columns[name] = list(map(over_seeds, every))

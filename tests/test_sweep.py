@@ -85,10 +85,19 @@ def test_a_bad_plan_is_refused_before_any_run(refused, tmp_path, before, after, 
     assert named in refused(sweep, "--plan", "p.toml") and not (tmp_path / "runs").exists()
 
 
-def test_a_lone_run_shows_its_own_error_and_stopping_at_success_compares_passes():
-    def report(x):
-        return {"reward_by_episode": [0, 9], "pass_at": [0, x], "pass_at_ci": [None, [x - 0.1, x + 0.1]]}
+def report(x):
+    figures = {"reward_by_episode": [0, 9], "reward_by_episode_ci": [None, None], "true_reflections": None}
+    return figures | {"pass_at": [0, x], "pass_at_ci": [None, [x - 0.1, x + 0.1]]}
 
+
+def test_the_reflection_test_gets_columns_only_where_it_ran():
+    tested = report(0.5) | {"blanked": report(0.1), "swapped": report(0.1), "true_reflections": 0.8}
+    assert rows(comparison.table({"a": [report(0.5)]}, ()))[0][2:] == ["last", "sum", "pass"]
+    header, _, plain, other = rows(comparison.table({"a": [report(0.5)], "b": [tested]}, ()))
+    assert header[-3:] == ["blanked", "swapped", "true"] and (plain[-1], other[-1]) == ("-", "0.800")
+
+
+def test_a_lone_run_shows_its_own_error_and_stopping_at_success_compares_passes():
     stopping = [report(x) | {"stop_at_success": True} for x in (0.5, 0.7)]
     header, _, _, lone = rows(comparison.table({"a": stopping, "b": [report(0.2)]}, ()))
     assert header[2:] == ["pass", "difference"] and lone[2:] == ["0.200 [0.100, 0.300]", "-0.400"]
