@@ -36,9 +36,16 @@ def merged(kind: type[Args], given: dict[str, Any], run: Path | None) -> dict[st
         size = len(values["opponents"])
         require(given.get("pop_size", size) == size, "--pop-size and --opponents disagree: give only one")
         values["pop_size"] = size
-    if values.get("preset") in presets.SINGLE_EPISODE and (not run or "group_size" in given):
-        values["group_size"] = values.get("group_size", kind.group_size) * max(1, values["eval_episodes"])
+    if values.get("preset") in presets.SINGLE_EPISODE and (not run or given.keys() & {"episodes", "group_size"}):
+        asked = vars(kind) | presets.defaults(kind, given, values.get("env", env)) | given
+        values |= taken_apart(asked["episodes"], asked["group_size"], asked["eval_episodes"])
     return values | with_full_paths(values)
+
+
+def taken_apart(episodes: int, group_size: int, eval_episodes: int) -> dict[str, int]:
+    """The same budget in single episodes. Evaluation still gives as many tries."""
+    require(episodes >= 1, f"--episodes must be at least 1, not {episodes}")
+    return {"episodes": 1, "group_size": group_size * episodes, "eval_episodes": eval_episodes or episodes}
 
 
 def with_full_paths(values: dict[str, Any]) -> dict[str, Any]:
@@ -75,7 +82,6 @@ def check(args: Args, given: dict[str, Any]) -> None:
     require(args.switch_at != 1, "--switch-at 1 would switch before any play: give 2 or more, or 0 for never")
     for name, value in presets.BASELINES.get(given.get("preset", ""), {}).items():
         asked, fixed = f"{cli.flag(name)} {given.get(name)}", f"which is {cli.flag(name)} {value}"
-        fixed += "; give the number of tries as --eval-episodes" * (name == "episodes")
         refuse([(given.get(name, value) != value, asked, f"--preset {args.preset}", fixed)])
 
     game = checked_game(args.env, args.levels, args.data, args.style)
@@ -89,14 +95,14 @@ def check(args: Args, given: dict[str, Any]) -> None:
         runs.check_has_model(folder)
 
     env, memory, switch = f"--env {args.env}", f"--memory {args.memory}", f"--switch-at {args.switch_at}"
-    silent = args.memory in ("history", "none")
+    silent, length = args.memory in ("history", "none"), "--eval-episodes" if args.eval_episodes else "--episodes"
     refuse(
         [
             (given.get("form") and args.style == "think", "--form", "--style think", "thinking has its own form"),
             (given.get("form") and silent, "--form", memory, "no reflection is written"),
             (args.form and not game.FORM, "--form", env, "the game defines no FORM"),
             (given.get("test_reflections") and silent, "--test-reflections", memory, "no reflection is written"),
-            (args.switch_at > episodes, switch, f"--episodes {episodes}", "the switch would never come"),
+            (args.switch_at > episodes, switch, f"{length} {episodes}", "the switch would never come"),
             (
                 args.switch_at and len(pool) < 2,
                 switch,
@@ -116,11 +122,14 @@ def check_training(args: Args, given: dict[str, Any]) -> None:
     size, pool = len(population.names(game, args)), f"--pool {args.pool}"
     snapshots = any(name.startswith("self") for name in population.rivals(game, args))
     new = {} if "resume" in given else given  # a resumed run may repeat the flags that it began with
+    untrained = presets.BASELINES.get(args.preset or "", {}).get("steps") == 0
     mixed, memory = "--mixed-groups" * args.mixed_groups, f"--memory {args.memory}"
     refuse(
         [
             (mixed and args.norm == "agent", mixed, "--norm agent", "a group's baseline would mix opponents"),
             (mixed and args.pool == "fixed", mixed, pool, "there is nobody to mix"),
+            (args.steps and untrained, f"--steps {args.steps}", f"--preset {args.preset}", "that is never trained"),
+            (new.get("join") and args.pool == "fixed", "--join", pool, "training would never meet them"),
             (args.switch_at and args.pool == "fixed", "--switch-at", pool, "nobody can take over"),
             (new.get("weights") and args.pool != "balanced", "--weights", pool, "both set the weights"),
             (len(args.stakes) > size, "--stakes", f"the pool of {size} (--pop-size)", "there are too many values"),

@@ -16,12 +16,12 @@ MAGE |= {"estimator": "gigpo", "anchor": "episode"}
 BASELINES: dict[str, dict[str, Any]] = {  # no flag may override these
     "react": {"steps": 0, "memory": "none"},
     "reflexion": {"steps": 0, "memory": "reflections"},
-    "grpo": {"episodes": 1, "memory": "none", "estimator": "grpo"},
-    "gigpo": {"episodes": 1, "memory": "none", "estimator": "gigpo"},
+    "grpo": {"memory": "none", "estimator": "grpo"},
+    "gigpo": {"memory": "none", "estimator": "gigpo"},
     "lamer": {"returns": "cumulative"},
 }
 
-SINGLE_EPISODE = ("grpo", "gigpo")  # their groups are --eval-episodes times --group-size, for an equal budget
+SINGLE_EPISODE = ("grpo", "gigpo")  # these train on each of the --episodes alone, in groups that many times as large
 
 THINK = {  # few, long and all different, so there is little to gain from sharing dice
     "groups": 8,
@@ -102,8 +102,6 @@ def defaults(plain: type[Args], given: dict[str, Any], env: str) -> dict[str, An
         (given.get("mixed_groups"), {"norm": "global"}),
     ]
     values = {name: x for applies, layer in layers if applies for name, x in layer.items()}
-    if preset in SINGLE_EPISODE:
-        values["eval_episodes"] = values.get("episodes", plain.episodes)
     if given.get("learners", 1) > 1 and not tiny and "lora" not in given:
         values |= {"lora": 16, "lr": 10 * values.get("lr", plain.lr)}
     return values | BASELINES.get(preset or "", {})

@@ -30,7 +30,7 @@ class Args:
     """Train a language model to play several episodes against one unknown opponent, and to be best in the last."""
 
     env: str = "poker"
-    """poker, tictactoe, sokoban, minesweeper, webshop, alfworld, or your own game.py. Each has its own defaults."""
+    """poker, tictactoe, probe, sokoban, minesweeper, webshop, alfworld, or a .py file. Each has its own defaults."""
     levels: Path | None = None
     """A file of Sokoban levels, in place of generated rooms."""
     data: Path | None = None
@@ -300,8 +300,9 @@ def resumed(given: dict[str, Any], run: Path) -> Args:
         gone = any(path.is_absolute() and not path.exists() for path in paths)
         free |= {name} if gone and name in ("env", "levels", "data", "opponents", "join") else set()
     saved, asked = resolve({name: given[name] for name in given.keys() & free}, run), resolve(given, run)
-    for name in sorted(given.keys() - free):
-        same = given[name].resolve() == run.resolve() if name == "out" else getattr(asked, name) == getattr(saved, name)
+    changed = [name for name in (*given, *vars(saved)) if getattr(asked, name) != getattr(saved, name)]
+    for name in changed:
+        same = name == "out" and given[name].resolve() == run.resolve()
         require(same, f"--resume cannot change {cli.flag(name)}: start a new run with --model {run / 'model'}")
     return saved
 

@@ -40,6 +40,22 @@ def test_a_baseline_trains_on_as_many_episodes(env, preset):
     assert other.episodes == (3 if preset == "lamer" else 1)
 
 
+@pytest.mark.parametrize("given, tries", [({"episodes": 5}, 5), ({"eval_episodes": 5}, 5), ({"episodes": 1}, 1)])
+def test_the_budgets_stay_equal_under_other_lengths(given, tries):
+    mage, grpo = (settings(preset=name, **given) for name in ("mage", "grpo"))
+    assert (grpo.episodes, grpo.group_size, grpo.eval_episodes) == (1, mage.group_size * mage.episodes, tries)
+
+
+def test_a_resumed_baseline_stays_what_it_was(call, refused):
+    flags = [*QUICK, "--preset", "grpo", "--episodes", 2]
+    call(train, *flags, "--steps", 0, "--out", "grpo")
+    call(train, *flags, "--steps", 1, "--resume", "grpo")
+    call(train, "--preset", "grpo", "--steps", 2, "--resume", "grpo")
+    assert "cannot change" in refused(train, "--episodes", 4, "--resume", "grpo")
+    call(train, *QUICK, "--preset", "react", "--out", "react")
+    assert "--steps 1 contradicts --preset react" in refused(train, "--resume", "react", "--steps", 1)
+
+
 def test_the_mage_preset_is_the_default_in_poker():
     assert vars(settings(preset="mage")) == vars(settings()) | {"preset": "mage"}
 
@@ -56,7 +72,9 @@ def test_a_baseline_is_measured_on_three_tries(call, tmp_path, preset, steps):
 @pytest.mark.parametrize(
     "one, other",
     [
-        ("--preset grpo", "--episodes 3"),
+        ("--preset grpo", "--memory both"),
+        ("--join self", "--pool fixed"),
+        ("--switch-at 4 --episodes 5", "--eval-episodes 3"),
         ("--preset gigpo", "--estimator grpo"),
         ("--preset react", "--steps 10"),
         ("--preset reflexion", "--memory none"),
