@@ -119,7 +119,7 @@ def rewards(variants: Variants) -> bytes:
             draw(axes[0], [list(map(episode(n), run.metrics)) for run in first], f"episode {n + 1}", **style(i))
     for ax in axes:
         mark_yardsticks(ax, variants)
-    axes[0].set_ylabel(short(first[0].evaluation.get("unit", "reward")))
+    axes[0].set_ylabel(short(first[0].unit))
     return svg(figure)
 
 

@@ -9,7 +9,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -94,6 +94,7 @@ def save(run: Path, team: Team, step: int) -> None:
             os.fsync(file.fileno())
             logs[name] = file.tell()
     state = {"step": step, "logs": logs, "leader": team.leader, "others": states[1:]} | states[0]
+    state["named"] = [*args.opponents, *args.join]
     try:
         # The state goes last. If it says a step was saved, then so was that step's model.
         runs.replace(run / "model", write_model)
@@ -104,22 +105,34 @@ def save(run: Path, team: Team, step: int) -> None:
         raise UserError(f"could not save step {step} ({error}): free some disk space, then --resume {run}") from error
 
 
+def read(run: Path) -> dict:
+    try:
+        return torch.load(path := run / "state.pt", "cpu", weights_only=True, mmap=True)
+    except (OSError, RuntimeError, pickle.UnpicklingError) as error:
+        raise UserError(f"{path} is damaged: restore it, or start anew with --model {run / 'model'}") from error
+
+
+def saved_step(run: Path) -> int:
+    """The step that model/ is from. A finished run may have had its state deleted."""
+    with suppress(UserError):
+        return read(run)["step"]
+    return len(runs.whole_lines(run / runs.LOGS[0]))
+
+
 def restore(run: Path, team: Team, args: Args) -> int:
     """Load the last checkpoint, if there is one, and drop log lines that were written after it. Returns its step."""
     path = run / "state.pt"
     state: dict = {"step": 0, "logs": dict.fromkeys(runs.LOGS, 0)}
     if path.exists():
-        try:
-            state = torch.load(path, "cpu", weights_only=True, mmap=True)
-        except (OSError, RuntimeError, pickle.UnpicklingError) as error:
-            raise UserError(f"{path} is damaged: restore it, or start anew with --model {run / 'model'}") from error
+        state = read(run)
     elif (run / runs.LOGS[0]).exists() and (run / runs.LOGS[0]).stat().st_size:
         raise UserError(f"{path} is missing: restore it, or start anew with --model {run / 'model'}")
     require(state["step"] <= args.steps, f"{run} is at step {state['step']} already: give a larger --steps")
     if path.exists():
         team.leader = state.get("leader", 0)
+        moved = dict(zip(state.get("named", ()), (*args.opponents, *args.join), strict=False))  # as a saved run can be
         for learner, own in zip(team.learners, [state, *state.get("others", [])], strict=True):
-            learner.load(own)
+            learner.load(own | {"stats": {moved.get(name, name): x for name, x in own["stats"].items()}})
     if distributed.RANK == 0:
         runs.write_config(run, asdict(args))
         for name, size in state["logs"].items():

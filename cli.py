@@ -19,6 +19,17 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def spelled(values: dict[str, Any]) -> str:
+    """The flags that give these values."""
+
+    def words(name: str, value: Any) -> list[Any]:
+        if isinstance(value, bool):
+            return [flag(name if value else f"no_{name}")]
+        return [flag(name), *(value if isinstance(value, tuple) else [value])]
+
+    return " ".join(str(word) for name, value in values.items() for word in words(name, value))
+
+
 def given(kind: type, argv: list[str] | None = None) -> dict[str, Any]:
     """The fields that the command line sets. The rest are left out, for presets and saved runs to fill."""
     argv = sys.argv[1:] if argv is None else argv

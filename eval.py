@@ -100,6 +100,9 @@ class EvalArgs:
     """Print one JSON object in place of the table."""
 
 
+INCIDENTAL = ("run", "model", "device", "cache_tokens", "transcripts", "json")
+
+
 @dataclass
 class Trial:
     """A policy and a pool to measure it on."""
@@ -227,6 +230,11 @@ def prepare(given: dict[str, Any]) -> tuple[Args, Args | None]:
     return args, None if own.opponents else replace(args, **pool)
 
 
+def conditions(given: dict[str, Any]) -> str:
+    """Those of eval.py's flags that bear on the figures, as they are typed."""
+    return cli.spelled({name: x for name, x in given.items() if name not in INCIDENTAL})
+
+
 def run(given: dict[str, Any]) -> dict[str, Any]:
     """Do what eval.py's flags ask, and return the report."""
     own, (args, trained) = EvalArgs(**given), prepare(given)
@@ -234,18 +242,21 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
         runs.check_has_model(own.run)
 
     import agent as agents
+    import checkpoint
     from rollout import transcript
 
+    of_run = {"step": checkpoint.saved_step(own.run), "flags": conditions(given)} if own.run else {}
     game = envs.load(args.env, args.levels, args.data)
     agent = agents.load(str(own.run / "model") if own.run else args.model, game, args)
     report, results = evaluate(agent, game, args, trained, own.seed)
+    report = of_run | report
     if own.transcripts:
         total = sum(weight for _, weight in results)
         lines = [runs.to_json(transcript(meta, agent.prompter.chat) | {"weight": w / total}) for meta, w in results]
         own.transcripts.write_text("\n".join(lines) + "\n")
     if own.run:
         try:
-            runs.write_json(own.run / "eval.json", report)
+            runs.write_evaluation(own.run, report)
         except OSError as error:  # someone else's run can still be measured
             print(f"eval.json was not updated: {error}", file=sys.stderr)
     return report

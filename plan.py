@@ -9,6 +9,7 @@ import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -94,8 +95,9 @@ def lay_out(experiments: dict[str, Experiment], out: Path) -> dict[str, dict[str
     return tables
 
 
-def eval_flags(experiment: Experiment) -> dict[str, Any]:
-    return cli.given(evaluation.EvalArgs, shlex.split(experiment.eval)) if experiment.eval else {}
+@cache
+def eval_flags(flags: str) -> dict[str, Any]:
+    return cli.given(evaluation.EvalArgs, shlex.split(flags))
 
 
 def point_to_shared(tables: dict[str, dict[str, list[Run]]], out: Path) -> None:
@@ -109,7 +111,7 @@ def point_to_shared(tables: dict[str, dict[str, list[Run]]], out: Path) -> None:
 
 
 def check_eval(experiment: Experiment, args: train.Args) -> None:
-    given = eval_flags(experiment)
+    given = eval_flags(experiment.eval)
     owned = given.keys() & {"run", "model", "preset", "transcripts", "json"}
     require(not owned, f"a sweep cannot pass {' or '.join(map(cli.flag, sorted(owned)))} to eval.py")
     if given:

@@ -45,10 +45,10 @@ def logging(run: Path, args: Args, unit: str, step: int, quiet: bool) -> Iterato
 
 def evaluate(run: Path, team: Team, game: Game, step: int) -> None:
     best, how_chosen = team.best(step)
-    figures = {"step": step} | how_chosen | evaluation.evaluate(best.agent, game, team.args, team.args)[0]
+    figures = {"step": step, "flags": ""} | how_chosen | evaluation.evaluate(best.agent, game, team.args, team.args)[0]
     if RANK == 0:
         print(f"\nAt step {step}\n{summary.table(figures)}\n", flush=True)
-        runs.write_json(run / "eval.json", figures)
+        runs.write_evaluation(run, figures)
 
 
 def finish(run: Path, team: Team, game: Game, step: int) -> None:

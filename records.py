@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from statistics import fmean, mode
+from statistics import fmean
 from typing import Any
 
 import cli
@@ -25,15 +26,19 @@ class Record:
             self.metrics: list[dict[str, Any]] = runs.read_log(folder / "metrics.jsonl")
             lines = runs.whole_lines(folder / "transcripts.jsonl")
             self.transcripts = [json.loads(lines[i]) for i in sorted({0, len(lines) // 2, len(lines) - 1}) if lines]
-            file = folder / "eval.json"
-            self.evaluation: dict[str, Any] = json.loads(file.read_bytes()) if file.exists() else {}
         except ValueError as error:
             raise UserError(f"a log in {folder} is not valid JSON: {error}") from error
+        self.evaluations = runs.read_evaluations(folder)
+        self.evaluation: dict[str, Any] = {}  # the one to compare, which `read` picks
+
+    def current(self, flags: str) -> dict[str, Any]:
+        """Its evaluation under these flags of eval.py's, unless training has gone on since."""
+        report = self.evaluations.get(flags, {})
+        return report if report.get("step", len(self.metrics)) == len(self.metrics) else {}
 
     @property
-    def stale(self) -> bool:
-        """Whether training has gone on since its evaluation."""
-        return self.evaluation.get("step", len(self.metrics)) != len(self.metrics)
+    def unit(self) -> str:
+        return next((report["unit"] for report in self.evaluations.values()), "reward")
 
     def mean_rewards(self, late: bool) -> list[float | None]:
         """Of each episode, over the first or the last tenth of training so far."""
@@ -42,28 +47,14 @@ class Record:
         played = [[row[n] for row in rows if row[n] is not None] for n in range(self.args.episodes)]
         return [fmean(rewards) if rewards else None for rewards in played]
 
-    def evaluated(self) -> dict[str, dict[str, Any]]:
-        """The last evaluation's figures, for each opponent and for each whole."""
-        report, unseen = self.evaluation, self.evaluation.get("held_out")
-        parts = report["by_opponent"] | {"the whole pool": report} if report else {}
-        parts |= {f"reflections {how}": report[how] for how in ("blanked", "swapped") if how in report}
-        if unseen:
-            parts |= {f"held out: {name}": own for name, own in unseen["by_opponent"].items()} | {
-                "all held out": unseen
-            }
-        return parts
-
     @cached_property
     def yardsticks(self) -> dict[str, float]:
-        """Of the pool as it was trained on. eval.json may be about another."""
+        """Of the pool as it was trained on."""
         args = self.args
         if envs.is_file(args.env):
             trained = {name for row in self.metrics for name in row["reward_by_opponent"]}
-            return (
-                self.evaluation["yardsticks"]
-                if self.evaluation.get("by_opponent", {}).keys() == trained != set()
-                else {}
-            )
+            plain = self.evaluations.get("")
+            return plain["yardsticks"] if plain and plain["by_opponent"].keys() == trained else {}
         if "yardsticks" not in envs.definitions(args.env):
             return {}
         game = envs.load(args.env)
@@ -83,47 +74,51 @@ def find(folder: Path) -> list[Path]:
 
 
 def read(folders: Sequence[Path]) -> Variants:
-    groups: dict[train.Args, list[Record]] = {}
+    every = list(map(Record, dict.fromkeys(run.resolve() for folder in folders for run in find(folder))))
+    flags = usual_flags(every)
+    alike: dict[train.Args, list[Record]] = {}
     incidental = {name: getattr(train.Args, name) for name in ("seed", "out", *train.INCIDENTAL)}
-    for record in map(Record, dict.fromkeys(run.resolve() for folder in folders for run in find(folder))):
-        groups.setdefault(replace(record.args, **incidental), []).append(record)
-    for seeds in groups.values():
-        drop_odd_evaluations(seeds)
-    return dict(zip(labels(groups), groups.values(), strict=True))
+    for record in every:
+        record.evaluation = record.current(flags)
+        alike.setdefault(replace(record.args, **incidental), []).append(record)
+    groups = [(args, seeds) for args, own in alike.items() for seeds in without_repeats(own)]
+    return {label: seeds for label, (_, seeds) in zip(labels(groups), groups, strict=True)}
 
 
-def drop_odd_evaluations(seeds: list[Record]) -> None:
-    """A mean over seeds takes only evaluations that are up to date, and made in the way that most of them were."""
-
-    def way(run: Record) -> tuple | None:
-        report = run.evaluation
-        return (
-            (*report["by_opponent"], report["temperature"], len(report["pass_at"]))
-            if report and not run.stale
-            else None
-        )
-
-    usual = mode([way(run) for run in seeds if way(run)] or [()])
-    for run in seeds if len(seeds) > 1 else ():
-        run.evaluation = run.evaluation if way(run) == usual else {}
+def usual_flags(every: list[Record]) -> str:
+    """Runs are compared under one set of eval.py's flags: that which most of them have, and if in doubt, none."""
+    counts = Counter(flags for run in every for flags in run.evaluations if run.current(flags))
+    return max(sorted(counts), key=counts.__getitem__, default="")
 
 
-def labels(groups: dict[train.Args, list[Record]]) -> list[str]:
+def without_repeats(alike: list[Record]) -> list[list[Record]]:
+    """A seed that comes twice is a second experiment, as after an edit to the code. Folders tell them apart."""
+    if len({run.args.seed for run in alike}) == len(alike):
+        return [alike]
+    seen: Counter = Counter()
+    groups: dict[tuple[Path, int], list[Record]] = {}
+    for run in alike:
+        seen[key := (run.folder.parent, run.args.seed)] += 1
+        groups.setdefault((run.folder.parent, seen[key]), []).append(run)
+    return list(groups.values())
+
+
+def labels(groups: list[tuple[train.Args, list[Record]]]) -> list[str]:
     """The first way of naming that tells the variants apart: by a few of their flags, or by their folders."""
 
     def by_flags(names: Sequence[str]) -> list[str]:
         def shown(value: Any) -> str:
             return " ".join(map(str, value)) or "none" if isinstance(value, tuple) else str(value)
 
-        return [" ".join(f"{cli.flag(name)} {shown(getattr(args, name))}" for name in names) for args in groups]
+        return [" ".join(f"{cli.flag(name)} {shown(getattr(args, name))}" for name in names) for args, _ in groups]
 
-    differing = [name for name in vars(next(iter(groups))) if len({getattr(args, name) for args in groups}) > 1]
-    folders = [seeds[0].folder for seeds in groups.values()]
+    differing = [name for name in vars(groups[0][0]) if len({getattr(args, name) for args, _ in groups}) > 1]
+    folders = [seeds[0].folder for _, seeds in groups]
+    homes = [folder.parent if folder.name.startswith("seed-") else folder for folder in folders]  # a sweep's variants
     ways = [
         by_flags(differing or ("env", "model", "memory")) if len(differing) <= 2 else [],
-        [folder.parent.name for folder in folders if folder.name.startswith("seed-")],  # as a sweep names them
+        [home.name for home, folder in zip(homes, folders, strict=True) if home != folder],
         by_flags([name for name in differing if name in ("env", "model", "preset", "memory", "style", "deal")]),
-        [folder.name for folder in folders],
-        ["/".join(folder.parts[-3:]) for folder in folders],
+        *(["/".join(home.parts[-depth:]) for home in homes] for depth in (1, 2, 3)),
     ]
     return next((way for way in ways if len(set(way)) == len(groups)), list(map(str, folders)))

@@ -72,41 +72,66 @@ def comparable(variants: Variants) -> str:
     return "pass_at" if any(seeds[0].args.stop_at_success for seeds in variants.values()) else "reward_by_episode"
 
 
-def overview(variants: Variants) -> str:
+def overview(variants: Variants, flags: str) -> str:
     rows, key = [], comparable(variants)
     for label, seeds in variants.items():
         steps = sorted({len(run.metrics) for run in seeds})
         late = [run.mean_rewards(late=True)[-1] for run in seeds]
         minutes = fmean(sum(row["seconds"] for row in run.metrics) for run in seeds) / 60
         progress = f"{' to '.join(map(str, dict.fromkeys([steps[0], steps[-1]])))} of {seeds[0].args.steps}"
-        measured = [run.evaluation[key][-1] for run in seeds if run.evaluation and not run.stale]
+        measured = [run.evaluation[key][-1] if run.evaluation else None for run in seeds]
         rows.append([text(label), str(len(seeds)), progress, f"{minutes:.1f}", *map(over_seeds, (late, measured))])
-    evaluated = "Pass@k, evaluated" if key == "pass_at" else "last episode, evaluated"
+    evaluated = ("Pass@k" if key == "pass_at" else "last episode") + ", evaluated" + f" with {flags}" * bool(flags)
     return table(["settings", "seeds", "steps", "minutes", "last episode, late in training", evaluated], rows)
 
 
 def over_seeds(values: list[float | None]) -> str:
-    return cell(*estimate([(x, 1.0) for x in values if x is not None], exact=False), "+.3f")
+    known = [(x, 1.0) for x in values if x is not None]
+    count = f" ({len(known)} of {len(values)} seeds)" * (0 < len(known) < len(values))
+    return cell(*estimate(known, exact=False), "+.3f") + count
 
 
-def opponents_table(variants: Variants) -> str:
-    """For one run, each episode with its interval. For several, the last episode over seeds."""
-    every = [run for seeds in variants.values() for run in seeds]
-    names = dict.fromkeys(name for run in every for name in run.evaluated())
-    if len(every) > 1:
-        key, columns = comparable(variants), []
-        for seeds in variants.values():
-            parts = [run.evaluated() for run in seeds]
-            columns.append([over_seeds([own[name][key][-1] for own in parts if name in own]) for name in names])
-        rows = [[text(name), *row] for name, *row in zip(names, *columns, strict=True)]
-        return table(["Pass@k" if key == "pass_at" else "last episode", *variants], rows)
+def parts(report: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """An evaluation's figures, for each opponent and for each whole."""
+    found = report["by_opponent"] | {"the whole pool": report} if report else {}
+    found |= {f"reflections {how}": report[how] for how in ("blanked", "swapped") if how in report}
+    if unseen := report.get("held_out"):
+        found |= {f"held out: {name}": own for name, own in unseen["by_opponent"].items()} | {"all held out": unseen}
+    return found
+
+
+def episodes_table(report: dict[str, Any]) -> str:
+    """Of one run: each episode with its interval."""
     rows = []
-    for name, part in every[0].evaluated().items():
+    for name, part in parts(report).items():
         rewards = zip(part["reward_by_episode"], part["reward_by_episode_ci"], strict=True)
         passed = cell(part["pass_at"][-1], part["pass_at_ci"][-1], ".0%")
         rows.append([text(name), *(cell(*pair, "+.3f") for pair in rewards), passed])
-    count = len(every[0].evaluation["pass_at"])
+    count = len(report["pass_at"])
     return table(["", *(f"episode {n + 1}" for n in range(count)), f"Pass@{count}"], rows)
+
+
+def seeds_table(variants: Variants, flags: str) -> str:
+    """Of several runs: the last episode over seeds."""
+    key, columns = comparable(variants), [[parts(run.current(flags)) for run in seeds] for seeds in variants.values()]
+    rows = [
+        [text(name), *(over_seeds([own[name][key][-1] if name in own else None for own in seeds]) for seeds in columns)]
+        for name in dict.fromkeys(name for seeds in columns for own in seeds for name in own)
+    ]
+    return table(["Pass@k" if key == "pass_at" else "last episode", *variants], rows)
+
+
+def evaluations(variants: Variants, every: list[Record]) -> Iterator[str]:
+    """A table for each set of eval.py's flags. A lone run also shows those that training has since passed."""
+    for flags in sorted({flags for run in every for flags in run.evaluations if run.current(flags) or len(every) == 1}):
+        note = (f"With {flags}." if flags else "As the run was set up.") + " Brackets are 95% intervals."
+        if len(every) > 1:
+            yield section("Evaluation", note) + seeds_table(variants, flags)
+            continue
+        report = every[0].evaluations[flags]
+        if not every[0].current(flags):
+            note += f" It dates from step {report['step']}, and training has gone on since."
+        yield section("Evaluation", note) + episodes_table(report)
 
 
 def transcript(meta: dict[str, Any]) -> str:
@@ -125,10 +150,12 @@ def transcript(meta: dict[str, Any]) -> str:
         )
     rewards = ", ".join(f"{reward:+g}" for reward in meta["rewards"])
     title = f"Step {meta['step']}, against {meta['opponent']}. Rewards: {rewards}"
-    first = f"<details><summary>The whole first prompt</summary><pre>{text(meta['turns'][0]['prompt'])}</pre></details>"
-    return f"<h3>{text(title)}</h3>{first}" + table(
-        ["episode", "turn", "end of the prompt, and the reply", "advantage"], rows
+    first = "".join(
+        f"<details><summary>The whole first prompt</summary><pre>{text(turn['prompt'])}</pre></details>"
+        for turn in meta["turns"][:1]  # there are none if a thinking opponent forfeits each game before they begin
     )
+    head = ["episode", "turn", "end of the prompt, and the reply", "advantage"]
+    return f"<h3>{text(title)}</h3>{first}{table(head, rows)}"
 
 
 def body(variants: Variants) -> Iterator[str]:
@@ -136,7 +163,7 @@ def body(variants: Variants) -> Iterator[str]:
 
     every: list[Record] = [run for seeds in variants.values() for run in seeds]
     bands = " A band spans the seeds." if len(every) > len(variants) else ""
-    yield overview(variants)
+    yield overview(variants, records.usual_flags(every))
     if any(run.args.stop_at_success for run in every):
         yield "<p>A success ends a meta-episode here, so later episodes' rewards are of those who failed before.</p>"
     if fade := max(run.args.fade_steps for run in every):
@@ -144,7 +171,7 @@ def body(variants: Variants) -> Iterator[str]:
     if any(run.args.switch_at for run in every):
         yield "<p>Opponents switch within a meta-episode, which is listed under the one that it began with.</p>"
     if any(run.metrics for run in every):
-        note = "Sampled play, smoothed. Above the memoryless yardstick, the agent provably uses its earlier episodes."
+        note = "Sampled play, smoothed. Only an agent that uses its earlier episodes stays above the memoryless line."
         yield section(
             "Reward over training",
             (note if every[0].yardsticks else "Sampled play, smoothed.") + bands,
@@ -154,11 +181,7 @@ def body(variants: Variants) -> Iterator[str]:
     yield section("Within a meta-episode", note + bands, charts.within(variants))
     note = "The last episode against each opponent or class of tasks, over training."
     yield section("Opponents", note, charts.opponents(variants))
-    if evaluated := [run for run in every if run.evaluation]:
-        stale = [run for run in evaluated if run.stale]
-        note = "The last one, by training or by eval.py. Brackets are 95% intervals."
-        note += f" It dates from step {stale[0].evaluation['step']}, and training has gone on since." if stale else ""
-        yield section("Evaluation", note) + opponents_table(variants)
+    yield from evaluations(variants, every)
     if any(run.metrics for run in every):
         yield section("Training health", "docs/runs.md says what a bad value means." + bands, charts.health(variants))
     for label, (run, *_) in variants.items():

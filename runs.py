@@ -6,6 +6,7 @@ transcripts.jsonl   a sampled meta-episode per step
 model/, adapter/    for transformers and for peft
 state.pt            all that resuming needs, in one file so that one rename replaces it
 eval.json           the last evaluation
+evaluations/        the last one under each set of eval.py's flags
 report.html         the page that report.py writes
 """
 
@@ -14,6 +15,7 @@ from __future__ import annotations
 import json
 import os
 import shutil
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count
@@ -112,6 +114,24 @@ def read_log(path: Path) -> list[Any]:
 def whole_lines(path: Path) -> list[bytes]:
     """A run that is still going may have written half of its last line."""
     return path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+
+
+def write_evaluation(folder: Path, report: dict[str, Any]) -> None:
+    (folder / "evaluations").mkdir(exist_ok=True)
+    write_json(folder / "evaluations" / f"{zlib.crc32(to_json(report['flags']).encode()):08x}.json", report)
+    write_json(folder / "eval.json", report)
+
+
+def read_evaluations(folder: Path) -> dict[str, dict[str, Any]]:
+    """By the flags that they were made with, of which training's has none. If one names no `step`, eval.py made it."""
+    found = {}
+    for file in [*folder.glob("eval.json"), *sorted(folder.glob("evaluations/*.json"))]:
+        try:
+            report = json.loads(file.read_bytes())
+        except ValueError as error:
+            raise UserError(f"{file} is not valid JSON: {error}") from error
+        found[report.get("flags", "" if "step" in report else "unrecorded flags")] = report
+    return found
 
 
 def write_config(folder: Path, args: dict[str, Any]) -> None:

@@ -6,7 +6,6 @@ by locking its folder, so any number can work on one sweep.
 
 from __future__ import annotations
 
-import json
 import multiprocessing
 import re
 import shlex
@@ -54,19 +53,24 @@ class SweepArgs:
     """With --no-train, only print the tables of what has finished."""
 
 
-def results(run: Run) -> dict[str, Report]:
-    """A finished run's reports, by the flags that they were evaluated with. eval.json is not safe from eval.py."""
-    file = run.folder / "sweep.json"
-    return json.loads(file.read_bytes()) if file.exists() else {}
+def finished(run: Run) -> dict[str, Report]:
+    """Its evaluations from the end of training."""
+    reports = runs.read_evaluations(run.folder)
+    return {flags: report for flags, report in reports.items() if report.get("step") == run.args.steps}
+
+
+def result(run: Run, experiment: Experiment) -> Report | None:
+    report = finished(run).get(evaluation.conditions(plan.eval_flags(experiment.eval)))
+    if report and "minutes" in experiment.measures:
+        report["minutes"] = sum(row["seconds"] for row in runs.read_log(run.folder / "metrics.jsonl")) / 60
+    return report
 
 
 def finish(run: Run, experiment: Experiment) -> None:
-    if not results(run):
+    if not finished(run):
         train.train(replace(run.args, resume=run.folder), quiet=True)
-    if experiment.eval not in results(run):
-        report = evaluation.run({"device": run.args.device} | plan.eval_flags(experiment) | {"run": run.folder})
-        report["minutes"] = sum(row["seconds"] for row in runs.read_log(run.folder / "metrics.jsonl")) / 60
-        runs.write_json(run.folder / "sweep.json", results(run) | {experiment.eval: report})
+    if not result(run, experiment):
+        evaluation.run({"device": run.args.device} | plan.eval_flags(experiment.eval) | {"run": run.folder})
         print(f"finished {printable(str(run.folder))}", file=sys.stderr, flush=True)
 
 
@@ -125,14 +129,14 @@ def main() -> None:
         tables = {name: x for name, x in plan.lay_out(experiments, out).items() if name in (args.only or experiments)}
 
         jobs = [(run, experiments[name]) for name in tables for own in tables[name].values() for run in own]
-        todo = sorted((job for job in jobs if job[1].eval not in results(job[0])), key=lambda job: job[0].args.seed)
+        todo = sorted((job for job in jobs if not result(*job)), key=lambda job: job[0].args.seed)
         print(f"{len(jobs) - len(todo)} of {len(jobs)} results are in {printable(str(out))}", file=sys.stderr)
         if todo and args.train:
             plan.point_to_shared(tables, out)
             run_all(todo, min(args.jobs, len(todo)))
         for name, variants in tables.items():
             each = experiments[name]
-            reports = {variant: [results(run).get(each.eval) for run in own] for variant, own in variants.items()}
+            reports = {variant: [result(run, each) for run in own] for variant, own in variants.items()}
             print(f"## {printable(name)}\n\n{comparison.table(reports, each.measures)}\n")
         print(f"For charts, give report.py {printable(str(out))}, or one experiment's folder in it", file=sys.stderr)
 

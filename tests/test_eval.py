@@ -86,7 +86,7 @@ def test_json_is_one_object_and_two_checkpoints_get_the_same_tasks(call, tmp_pat
 def test_a_saved_run_measures_as_it_did_in_training(call, tmp_path):
     call(train, *QUICK, "--steps", 5, "--memory", "history", "--pop-size", 3, "--out", "run")
     trained = json.loads((tmp_path / "run/eval.json").read_text())
-    assert json.loads(call(evaluation, "--run", "run", "--json")) | {"step": 5} == trained
+    assert json.loads(call(evaluation, "--run", "run", "--json")) == trained
 
 
 def test_many_episodes_fall_back_to_sampling(call):

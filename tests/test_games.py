@@ -64,8 +64,9 @@ def test_it_trains_and_evaluates(call, tmp_path, env, style):
     call(train, *QUICK, *small, *words(flags_for(env, tmp_path)), "--style", style, "--steps", 1, "--out", "run")
     [row] = map(json.loads, (tmp_path / "run/metrics.jsonl").read_text().splitlines())
     assert row["update_tokens"] > 0 and row["grad_norm"] > 0 and row["valid_actions"] == (style == "choose")
+    trained = json.loads((tmp_path / "run/eval.json").read_text())
     report = json.loads(call(evaluation, "--run", "run", "--json"))
-    assert report | {"step": 1} == json.loads((tmp_path / "run/eval.json").read_text()) | {"step": 1}
+    assert report == trained
     assert report["split"] == "test" or report["held_out"]["by_opponent"].keys().isdisjoint(row["reward_by_opponent"])
 
 

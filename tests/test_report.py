@@ -57,6 +57,7 @@ def test_training_writes_a_whole_report(tmp_path):
 def test_a_run_that_is_still_going_or_was_measured_on_another_pool(call, tmp_path):
     call(train, *QUICK, "--steps", 0, "--out", "run")
     (tmp_path / "run/eval.json").unlink()
+    shutil.rmtree(tmp_path / "run/evaluations")
     call(report, "run")
     call(train, "--resume", "run", "--steps", 1)
     call(evaluation, "--run", "run", "--opponents", "folder")
@@ -74,11 +75,60 @@ def test_runs_are_grouped_by_all_but_their_seed(call, tmp_path):
     page = (tmp_path / "report.html").read_text("utf-8")
     assert re.search("--episodes 3[^<]*</td><td>2</td>", page) and "A band spans the seeds" in page
     assert "optimal 0.542 for --episodes 3" in figures(page)["Reward over training"]
-    call(evaluation, "--run", "all/b", "--opponents", "folder")
-    [a, b] = next(iter(records.read([tmp_path / "all"]).values()))
-    assert a.evaluation and not b.evaluation  # which is about another pool
     call(report, "all")
     assert figures((tmp_path / "all/report.html").read_text("utf-8")).keys() == figures(page).keys()
+
+
+def summary(call, tmp_path, *folders):
+    """The cells of the page's first table, and the page."""
+    call(report, *folders, "--out", "page.html")
+    page = (tmp_path / "page.html").read_text("utf-8")
+    return [re.findall("<t[dh]>(.*?)</t[dh]>", row) for row in page.partition("</table>")[0].split("<tr>")[1:]], page
+
+
+def test_evaluations_under_other_flags_are_kept_apart(call, tmp_path):
+    for seed in (0, 1):
+        call(train, *QUICK, "--steps", 1, "--memory", "none", "--seed", seed, "--out", seed)
+    before, _ = summary(call, tmp_path, 0, 1)
+    against = json.loads(call(evaluation, "--run", 0, "--opponents", "folder", "--json"))["reward_by_episode"][-1]
+    after, page = summary(call, tmp_path, 0, 1)
+    assert after == before and f"{against:+.3f} (1 of 2 seeds)" in page.partition("With --opponents folder.")[2]
+
+
+def test_an_evaluation_of_an_old_checkpoint_is_not_taken_for_the_latest(call, tmp_path):
+    call(train, *QUICK, "--steps", 1, "--out", "run")
+    [row] = lines(tmp_path / "run/metrics.jsonl")
+    with (tmp_path / "run/metrics.jsonl").open("a") as file:
+        file.write(json.dumps(row | {"step": 2}) + "\n")
+    call(evaluation, "--run", "run")
+    cells, page = summary(call, tmp_path, "run")
+    assert cells[1][-1] == "-" and "It dates from step 1" in page
+
+
+@pytest.mark.parametrize("by_training", [True, False])
+def test_a_run_of_an_earlier_release_shows_its_evaluation(call, tmp_path, by_training):
+    """It has only eval.json, with no flags, and with a step only if training wrote it."""
+    call(train, *QUICK, "--steps", 1, "--out", "run")
+    shutil.rmtree(tmp_path / "run/evaluations")
+    old = json.loads((file := tmp_path / "run/eval.json").read_text())
+    file.write_text(json.dumps({k: x for k, x in old.items() if k != "flags" and (by_training or k != "step")}))
+    (head, row), _ = summary(call, tmp_path, "run")
+    assert row[-1] == f"{old['reward_by_episode'][-1]:+.3f}" and ("unrecorded" not in head[-1]) == by_training
+
+
+def test_a_repeated_seed_is_another_line(call, tmp_path):
+    for seed in (0, 1):
+        call(train, *QUICK, "--steps", 0, "--memory", "none", "--seed", seed, "--out", f"before/x/seed-{seed}")
+    shutil.copytree(tmp_path / "before", tmp_path / "edited")
+    cells, _ = summary(call, tmp_path, "before", "edited")
+    assert [row[:2] for row in cells[1:]] == [["before/x", "2"], ["edited/x", "2"]]
+    for name in "ab":
+        shutil.copytree(tmp_path / "before/x/seed-0", tmp_path / name)
+    assert list(records.read([tmp_path / "a", tmp_path / "b"])) == ["a", "b"]
+
+
+def test_a_meta_episode_with_no_turns():
+    assert "Rewards: +10" in report.transcript({"step": 1, "opponent": "self", "rewards": [10], "turns": []})
 
 
 def test_a_line_is_the_mean_and_a_band_the_range_of_the_seeds():
@@ -95,7 +145,7 @@ def nasty_page(call, tmp_path):
     for turn in meta["turns"]:
         turn.update(prompt=NASTY, reply=NASTY)
     (tmp_path / "run/transcripts.jsonl").write_text(json.dumps(meta) + "\n")
-    for file in (tmp_path / "run").glob("*.json*"):
+    for file in (tmp_path / "run").rglob("*.json*"):
         file.write_text(file.read_text().replace('"conservative"', json.dumps(NASTY)).replace('"chips"', '"<b>$^$"'))
     call(report, "run")
     return tmp_path / "run/report.html"

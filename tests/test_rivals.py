@@ -3,12 +3,13 @@
 import json
 import random
 import re
+import shutil
 
 import pytest
 import torch
 from conftest import POKER, QUICK, ROOT, settings, tiny_agent
 from test_rollout import END, TEXT, scripted
-from test_runs import lines
+from test_runs import lines, outcome
 
 import agent as agents
 import envs
@@ -90,8 +91,11 @@ def test_a_saved_run_joins_the_pool_with_its_own_tokenizer_and_settings(call, re
     assert list(report["by_opponent"]) == [name] and not report["exact"] and not report["yardsticks"]
     assert "plays poker" in refused(train, "--env", "tictactoe", "--join", "run:old")
 
+    shutil.copytree(tmp_path / "new", tmp_path / "unmoved")
+    call(train, "--resume", "unmoved", "--steps", 2)
     (tmp_path / "old").rename(tmp_path / "moved")
     call(train, "--resume", "new", "--steps", 2, "--join", "run:moved")
+    assert outcome(tmp_path / "new")[2] == outcome(tmp_path / "unmoved")[2]
 
 
 def test_a_snapshot_that_joins_is_trained_against_and_left_out_of_evaluation():

@@ -62,6 +62,8 @@ def test_a_plan_shares_equal_runs_and_refuses_a_changed_one(call, refused, tmp_p
     assert "episode_3" in printed and r"fast \| loose" in printed
     assert len(list(tmp_path.glob("runs/sweep-p/*/*/seed-*"))) == 4
     assert [len(seeds) for seeds in records.read([tmp_path / "runs/sweep-p/two"]).values()] == [2]
+    one = records.read([tmp_path / "runs/sweep-p/one"])  # some of whose runs the other table measured in its own way
+    assert {len(run.evaluation["pass_at"]) for seeds in one.values() for run in seeds} == {2}
     file.write_text(PLAN.replace("0.1", "0.2"))
     assert "another --lr" in refused(sweep, "--plan", file)
 
