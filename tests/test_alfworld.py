@@ -91,7 +91,7 @@ def test_a_shared_history_is_computed_once(game):
 def test_the_splits_hold_only_solvable_games(game):
     pools = [population.make_pool(game, game.pool(8), (), split) for split in ("train", "test")]
     train, seen, unseen = (
-        {d for member in pool for d in member.deals} for pool in (*pools, population.held_out(game, ()))
+        {d for member in pool for d in member.deals} for pool in (*pools, population.unseen(game, game.HELD_OUT, ()))
     )
     assert (len(train), len(seen), len(unseen), len(train | seen | unseen)) == (48, 24, 24, 96)
 

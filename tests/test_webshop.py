@@ -8,7 +8,7 @@ import pytest
 from conftest import play_out, real_data, small_shop
 
 import envs
-from envs import Luck
+from envs import End, Luck
 from games import webshop
 
 
@@ -43,7 +43,7 @@ def test_real_goals_can_be_found_and_bought_through_the_pages():
         buttons = {target: label for label, target in webshop.item_page(goal.product, "")[1].items()}
         clicks = [rank + 1, *(buttons[option] for option in goal.options.items()), "buy now"]
         actions = [f"search[{goal.product.title}]", *(f"click[{click}]" for click in clicks)]
-        assert play_out(game.play(game.opponent(name), 0, deal, Luck(0)), actions)[-1] == (".", 1, True, "Scored")
+        assert play_out(game.play(game.opponent(name), 0, deal, Luck(0)), actions)[-1] == End(".", 1, True, "Scored")
         bought[deal % 2].add(goal.product.asin)
     assert not bought[0] & bought[1]
 
