@@ -106,8 +106,9 @@ def save(run: Path, team: Team, step: int) -> None:
 
 
 def read(run: Path) -> dict:
+    path = run / "state.pt"
     try:
-        return torch.load(path := run / "state.pt", "cpu", weights_only=True, mmap=True)
+        return torch.load(path, "cpu", weights_only=True, mmap=True)
     except (OSError, RuntimeError, pickle.UnpicklingError) as error:
         raise UserError(f"{path} is damaged: restore it, or start anew with --model {run / 'model'}") from error
 

@@ -80,7 +80,8 @@ def check(args: Args, given: dict[str, Any]) -> None:
     cli.check_range(args, "select_share", 0, 0.5)
     cli.check_range(args, "betas", 0, 0.99999)
     require(args.switch_at != 1, "--switch-at 1 would switch before any play: give 2 or more, or 0 for never")
-    for name, value in presets.BASELINES.get(given.get("preset", ""), {}).items():
+    preset = args.preset if "resume" in given else given.get("preset")  # eval.py may measure a run in any way
+    for name, value in presets.BASELINES.get(preset or "", {}).items():
         asked, fixed = f"{cli.flag(name)} {given.get(name)}", f"which is {cli.flag(name)} {value}"
         refuse([(given.get(name, value) != value, asked, f"--preset {args.preset}", fixed)])
 
@@ -122,13 +123,11 @@ def check_training(args: Args, given: dict[str, Any]) -> None:
     size, pool = len(population.names(game, args)), f"--pool {args.pool}"
     snapshots = any(name.startswith("self") for name in population.rivals(game, args))
     new = {} if "resume" in given else given  # a resumed run may repeat the flags that it began with
-    untrained = presets.BASELINES.get(args.preset or "", {}).get("steps") == 0
     mixed, memory = "--mixed-groups" * args.mixed_groups, f"--memory {args.memory}"
     refuse(
         [
             (mixed and args.norm == "agent", mixed, "--norm agent", "a group's baseline would mix opponents"),
             (mixed and args.pool == "fixed", mixed, pool, "there is nobody to mix"),
-            (args.steps and untrained, f"--steps {args.steps}", f"--preset {args.preset}", "that is never trained"),
             (new.get("join") and args.pool == "fixed", "--join", pool, "training would never meet them"),
             (args.switch_at and args.pool == "fixed", "--switch-at", pool, "nobody can take over"),
             (new.get("weights") and args.pool != "balanced", "--weights", pool, "both set the weights"),

@@ -77,7 +77,7 @@ def overview(variants: Variants, flags: str) -> str:
     for label, seeds in variants.items():
         steps = sorted({len(run.metrics) for run in seeds})
         late = [run.mean_rewards(late=True)[-1] for run in seeds]
-        minutes = fmean(sum(row["seconds"] for row in run.metrics) for run in seeds) / 60
+        minutes = fmean(runs.minutes(run.metrics) for run in seeds)
         progress = f"{' to '.join(map(str, dict.fromkeys([steps[0], steps[-1]])))} of {seeds[0].args.steps}"
         measured = [run.evaluation[key][-1] if run.evaluation else None for run in seeds]
         rows.append([text(label), str(len(seeds)), progress, f"{minutes:.1f}", *map(over_seeds, (late, measured))])

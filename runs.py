@@ -98,6 +98,13 @@ def to_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(json.loads(json.dumps(value, default=str), parse_constant=lambda _: None), indent=indent)
 
 
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from error
+
+
 def write_json(path: Path, value: Any) -> None:
     replace(path, lambda draft: draft.write_text(to_json(value, indent=2) + "\n"))
 
@@ -109,6 +116,10 @@ def append(path: Path, value: Any) -> None:
 
 def read_log(path: Path) -> list[Any]:
     return [json.loads(line) for line in whole_lines(path)]
+
+
+def minutes(metrics: list[dict[str, Any]]) -> float:
+    return sum(row["seconds"] for row in metrics) / 60
 
 
 def whole_lines(path: Path) -> list[bytes]:
@@ -126,10 +137,7 @@ def read_evaluations(folder: Path) -> dict[str, dict[str, Any]]:
     """By the flags that they were made with, of which training's has none. If one names no `step`, eval.py made it."""
     found = {}
     for file in [*folder.glob("eval.json"), *sorted(folder.glob("evaluations/*.json"))]:
-        try:
-            report = json.loads(file.read_bytes())
-        except ValueError as error:
-            raise UserError(f"{file} is not valid JSON: {error}") from error
+        report = read_json(file)
         found[report.get("flags", "" if "step" in report else "unrecorded flags")] = report
     return found
 
@@ -141,10 +149,7 @@ def write_config(folder: Path, args: dict[str, Any]) -> None:
 def read_config(folder: Path) -> dict[str, Any]:
     path = folder / "config.json"
     require(path.is_file(), f"{folder} is not a run folder: it has no config.json")
-    try:
-        config = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise UserError(f"{path} is not valid JSON: {error}") from error
+    config = read_json(path)
     require(isinstance(config, dict) and "format" in config, f"{folder} is not a run folder: for a model, use --model")
     version = config.pop("format")
     require(version == FORMAT, f"{folder} has format {version!r}, and this nanomage reads format {FORMAT}: upgrade it")

@@ -60,9 +60,13 @@ def finished(run: Run) -> dict[str, Report]:
 
 
 def result(run: Run, experiment: Experiment) -> Report | None:
-    report = finished(run).get(evaluation.conditions(plan.eval_flags(experiment.eval)))
+    return finished(run).get(evaluation.conditions(plan.eval_flags(experiment.eval)))
+
+
+def for_table(run: Run, experiment: Experiment) -> Report | None:
+    report = result(run, experiment)
     if report and "minutes" in experiment.measures:
-        report["minutes"] = sum(row["seconds"] for row in runs.read_log(run.folder / "metrics.jsonl")) / 60
+        report["minutes"] = runs.minutes(runs.read_log(run.folder / "metrics.jsonl"))
     return report
 
 
@@ -136,7 +140,7 @@ def main() -> None:
             run_all(todo, min(args.jobs, len(todo)))
         for name, variants in tables.items():
             each = experiments[name]
-            reports = {variant: [result(run, each) for run in own] for variant, own in variants.items()}
+            reports = {variant: [for_table(run, each) for run in own] for variant, own in variants.items()}
             print(f"## {printable(name)}\n\n{comparison.table(reports, each.measures)}\n")
         print(f"For charts, give report.py {printable(str(out))}, or one experiment's folder in it", file=sys.stderr)
 
