@@ -1,6 +1,8 @@
 """Rewards to returns to advantages, as functions of plain records. No tokens and no tensors.
 
 Where it departs from the paper's code:
+- An episode's return leaves out the reward before it, which no play in it can change.
+- A meta-episode that stops at a success is paid as if it had gone on succeeding.
 - The group term is an episode's opening return, not its bare payment, so that GRPO too gives
   credit across episodes.
 - A baseline counts each meta-episode once, however many turns it took.
@@ -17,20 +19,24 @@ from itertools import pairwise
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from config import Args
     from rollout import MetaEpisode
-    from train import Args
 
 Stats = dict[str, tuple[float, float, float]]  # by member: decayed count, mean and variance of its returns
+ROUNDING = 1e-12  # of a return's size: a smaller difference is no signal, and must not be scaled up into one
 STATS_DECAY = 0.9  # per step in which the member is drawn
 
 
-def episode_payments(rewards: list[float], kind: str = "differential") -> list[float]:
-    """Pay each episode its improvement on the one before, or as one of the baselines would.
+def episode_payments(rewards: list[float], kind: str, gamma_traj: float) -> list[float]:
+    """The paper pays each episode its improvement on the one before.
 
-    Differential payments sum to the last reward, so an early episode may lose in order to learn,
-    at no cost.
+    Those payments sum to the last reward, so without a discount an early episode may lose in
+    order to learn, at no cost. But the -R(n-1) in a payment shrinks with the discount per turn,
+    which pays for stalling after a win. So `differential` books it to the episode that earned it.
     """
     if kind == "differential":
+        return [(1 - gamma_traj) * reward for reward in rewards[:-1]] + rewards[-1:]
+    if kind == "paper":
         return [now - before for before, now in pairwise([0.0, *rewards])]
     if kind == "final":
         return [0.0] * (len(rewards) - 1) + rewards[-1:]
@@ -42,8 +48,9 @@ def episode_payments(rewards: list[float], kind: str = "differential") -> list[f
 def turn_returns(meta: MetaEpisode, args: Args, gamma_step: float) -> list[float]:
     """G(n, t) = gamma_step ^ (turns left) * (payment(n) + gamma_traj * G(n + 1, first turn))."""
     rewards = [1.0 if success else -1.0 for success in meta.successes] if args.success_only else meta.rewards
+    rewards = rewards + rewards[-1:] * (args.episodes - len(rewards))  # or stopping early would forfeit the rest
     scale = args.reward_scale * meta.task.member.stakes
-    payments = episode_payments([scale * reward for reward in rewards], args.returns)
+    payments = episode_payments([scale * reward for reward in rewards], args.returns, args.gamma_traj)
     gamma_traj = 0.0 if args.returns == "single" else args.gamma_traj
     returns, opening, i = [0.0] * len(meta.turns), 0.0, len(meta.turns) - 1
     for episode in reversed(range(len(payments))):
@@ -121,7 +128,7 @@ def assign(groups: list[list[MetaEpisode]], stats: Stats, args: Args) -> None:
 
     for group, owner, group_scores in zip(groups, owners, scores, strict=True):
         _, centre, variance = stats[owner] if args.norm != "none" and owner in stats else (0, 0.0, 1.0)
-        scale = math.sqrt(variance) if args.rescale and variance > 0 else 1.0
+        scale = math.sqrt(variance) if args.rescale and variance > (ROUNDING * centre) ** 2 else 1.0
         if args.estimator == "reinforce":
             terms = [[[score - centre for score in row] for row in group_scores]]
         elif args.estimator == "grpo":

@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -19,16 +20,18 @@ import model
 import prompts
 from errors import if_out_of_memory, require
 from loss import Reference
-from update import activation_bytes, make_optimizer, token_budget
+from runner.budget import check_fit, fewer_weights
+from update import make_optimizer
 
 if TYPE_CHECKING:
     from advantage import Stats
-    from train import Args
+    from config import Args
 
 
 class Agent(NamedTuple):
     model: model.Transformer
     prompter: prompts.Prompter
+    folder: Path | None = None  # that it was read from
 
 
 @dataclass
@@ -63,25 +66,26 @@ class Learner:
                 key: distributed.like(x, p) if x.ndim else x.to(p.device, copy=True)
                 for key, x in state["moments"][name].items()
             }
-        self.stats, self.snapshots = dict(state["stats"]), deepcopy(state.get("snapshots", []))
-        self.adopt(state.get("settings", {}))
+        self.stats, self.snapshots = dict(state["stats"]), deepcopy(state["snapshots"])
+        self.adopt(state["settings"])
 
     def adopt(self, settings: dict[str, Any]) -> None:
         self.settings, self.args = settings, replace(self.args, **settings)
 
 
-def load(source: str, game: envs.Game, args: Args, training: bool = False) -> Agent:
+def load(source: str, game: envs.Game, args: Args, training: bool = False, adapter: Path | None = None) -> Agent:
     """Everything that can be refused is checked before any weights are fetched."""
     transformers.logging.set_verbosity_error()
-    device, dtype = hardware.pick(args.device, args.dtype, small=args.model == "tiny")
+    device, dtype = hardware.pick(args.device, args.dtype)
+    folder = None
     if source == "tiny":
         form = [prompts.REPEAT, *(f" {line}" for line in game.FORM)] if args.form else []
-        text = chat.tiny([*envs.sample_texts(game), *prompts.WORDS, *form], args.style == "think")
+        text = chat.tiny([*envs.sample_texts(game), *prompts.WORDS, *form], args.thinking and args.style == "think")
         net = model.tiny(text.vocab, min(text.eos), args.seed, device, dtype)
         prompter = prompts.Prompter(text, game.RULES, args, net.config.max_position_embeddings)
     else:
         folder, config = model.read_config(source)
-        text = chat.load(folder, args.style == "think")
+        text = chat.load(folder, args.thinking and args.style == "think")
         # A tokenizer class may add special tokens that the weights lack. No prompt can hold them.
         beyond = set(range(config.vocab_size, text.vocab))
         fits = beyond <= text.special - {*text.before, *text.after}
@@ -91,36 +95,9 @@ def load(source: str, game: envs.Game, args: Args, training: bool = False) -> Ag
         if training:
             check_fit(model.Transformer(config, vocab, device, dtype), args)
         net = model.load(source, config, vocab, device, dtype)
-    return Agent(net if training else net.to(device), prompter)
-
-
-def fewer_weights(args: Args) -> str:
-    return f"{'' if args.lora else 'add --lora 16, '}use --shard under torchrun, or pick a smaller --model"
-
-
-def memory_needed(net: model.Transformer, args: Args, processes: int) -> dict[str, int]:
-    """A floor on one process's bytes, by the flags that would lower each part."""
-    size = net.dtype.itemsize
-    total, layers = (sum(p.numel() for p in part.parameters()) for part in (net, net.layers))
-    held = total - layers + layers // (processes if args.shard else 1)
-    # fp32 weights, gradients and two moments; or a frozen base. The KL needs a copy of the former.
-    weights = held * size if args.lora else held * 16 + (total * size if args.needs_reference else 0)
-    weights += 0 if args.lora else (args.learners - 1) * held * 16
-    if args.lora:  # the sampler's snapshot, or on a CPU the merged fp32 copy that is saved
-        weights += total * (4 if net.device.type == "cpu" else size)
-    return {
-        fewer_weights(args): weights,
-        "lower --token-budget or add --recompute": min(token_budget(net, args), args.prompt_tokens)
-        * activation_bytes(net, args),
-    }
-
-
-def check_fit(net: model.Transformer, args: Args) -> None:
-    """On a CPU, running out of memory kills the process without a word, so say it first."""
-    parts, have = memory_needed(net, args, distributed.WORLD), hardware.memory(net.device)
-    need, advice = sum(parts.values()), max(parts, key=lambda advice: parts[advice])
-    if have:
-        require(need < have, f"training needs over {need / 1e9:.0f} GB and {net.device} has {have / 1e9:.0f}: {advice}")
+        if adapter and adapter.is_dir():
+            lora.unmerge(net, adapter)
+    return Agent(net if training else net.to(device), prompter, folder)
 
 
 def make_trainable(net: model.Transformer, args: Args) -> Reference | None:

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import cli
-import envs
+import flags
+from config import Args
 from errors import one_line, require
-from train import Args, resolve
+from runner import loading
 
 
 @dataclass(frozen=True)
@@ -34,25 +35,28 @@ def checks(args: Args) -> Iterator[tuple[str, float, float]]:
     import agent as agents
     import chat
     import hardware
+    import lora
     import loss
     from generate import Request, Sampler, Sampling
     from prefix import Tree, run_tree
     from rollout import Turn
 
-    game = envs.load(args.env)
-    net, prompter = agents.load(args.model, game, replace(args, dtype="fp32"))
+    game = loading.load(args.env)
+    net, prompter, _ = agents.load(args.model, game, replace(args, dtype="fp32"))
     net.requires_grad_(False)
     tokenizer, message = prompter.chat.tokenizer, [{"role": "user", "content": game.RULES}]
     for think in (False, True) if tokenizer.chat_template else ():
         text = chat.Chat(tokenizer, prompter.chat.eos, think)
         options = {"enable_thinking": think, "chat_template": chat.FIXED_DATE + tokenizer.get_chat_template()}
         theirs = tokenizer.apply_chat_template(message, add_generation_prompt=True, **options)["input_ids"]
-        ours = text.before + text.encode(game.RULES) + text.after
+        theirs += tokenizer.encode(chat.END_THINKING, add_special_tokens=False) if text.closes_thinking else []
+        ours = text.opening(game.RULES) + text.after
         yield f"template against transformers, thinking {'on' if think else 'off'}", list(ours) != theirs, 0
 
     ids = (prompter.head * 4)[: net.config.max_position_embeddings // 2]
     tree = Tree()
-    logits = net.logits(run_tree(net, tree, [tree.add(ids)]))
+    spans = [tree.add(ids)]
+    logits = net.logits(run_tree(net, tree, spans))
     with torch.no_grad():
         oracle = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(net.device)
         expected = oracle(torch.tensor([ids], device=net.device)).logits[0, :, : net.vocab]
@@ -73,10 +77,19 @@ def checks(args: Args) -> Iterator[tuple[str, float, float]]:
             limit,
         )
 
+    # Adapters as small as those of early training, which a merge into bf16 would round away.
+    before = net.logits(run_tree(net, tree, spans))
+    lora.attach(net, 16, 0)
+    for adapter in lora.adapters(net.to(net.device)).values():
+        adapter.up.detach().normal_(0, 4e-5, generator=torch.Generator(net.device).manual_seed(0))
+    trainer, sampler = (each.logits(run_tree(each, tree, spans)) - before for each in (net, net.snapshot()))
+    missed = 1 - (trainer * sampler).sum() / trainer.square().sum().clamp(min=1e-30) if trainer.any() else sampler.sum()
+    yield f"share of an adapter's effect that the sampler misses, {net.dtype}", abs(missed.item()), 0.5
+
 
 def main() -> None:
     with one_line():
-        args, failed = resolve(asdict(CheckArgs(**cli.given(CheckArgs)))), False
+        args, failed = flags.for_new_run(cli.given(CheckArgs)).args, False
         require(args.model != "tiny", "--model tiny has no files to check: give a run's model folder")
         for name, error, limit in checks(args):
             failed |= not error <= limit

@@ -8,6 +8,7 @@ from errors import printable
 from intervals import cell, estimate
 
 Report = dict[str, Any]  # from eval.py
+Test = dict[str, Any]  # from plan.py
 Figure = tuple[float | None, list[float] | None]  # one run's mean, and its interval over tasks
 MEASURES = r"last|sum|pass|true|minutes|episode_[1-9]\d*|(held_out|blanked|swapped)(_pass)?"
 # A measure that no run has gets no column.
@@ -45,8 +46,15 @@ def difference(own: list[Figure], control: list[Figure]) -> str:
     return cell(mean, None if any(ends and ends[0] < ends[1] for ends in lone) else interval, "+.3f")
 
 
-def table(reports: dict[str, list[Report | None]], measures: Sequence[str]) -> str:
-    """In Markdown. A run that has not finished is None."""
+def unlike(measure: str, own: Test, control: Test) -> list[str]:
+    """What keeps two variants' figures from being compared."""
+    irrelevant = ["pool" if measure.startswith("held_out") else "held-out pool"]
+    irrelevant += ["--stop-at-success"] if measure.endswith("pass") else []  # Pass@k is the same either way
+    return [name for name in own if own[name] != control[name] and name not in irrelevant and measure != "minutes"]
+
+
+def table(reports: dict[str, list[Report | None]], measures: Sequence[str], tests: Sequence[Test]) -> str:
+    """In Markdown. A run that has not finished is None. `tests` are what each variant was measured on."""
     # If a success ends a meta-episode, only those who failed play the last episode, so its reward compares nothing.
     stops = any(report and report.get("stop_at_success") for own in reports.values() for report in own)
     columns = {"variant": [printable(name).replace("|", "\\|") for name in reports]}
@@ -56,7 +64,10 @@ def table(reports: dict[str, list[Report | None]], measures: Sequence[str]) -> s
         if any(mean is not None for own in every for mean, _ in own):
             columns[name] = list(map(over_seeds, every))
             if others and "difference" not in columns:
-                columns["difference"] = ["", *(difference(own, control) for own in others)]
+                columns["difference"] = [""]
+                for own, test in zip(others, tests[1:], strict=True):
+                    reasons = " and ".join(unlike(name, test, tests[0]))
+                    columns["difference"].append(f"none: another {reasons}" if reasons else difference(own, control))
     rows = [list(columns), ["---"] * len(columns), *zip(*columns.values(), strict=True)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)

@@ -7,15 +7,16 @@ Generation uses an unsharded snapshot, so it never waits for another process.
 
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from errors import GameError
 from model import Transformer
 
 T = TypeVar("T")
@@ -50,6 +51,18 @@ def gather(items: list[T]) -> list[T]:
     lists: list[list[T]] = [[] for _ in range(WORLD)]
     dist.all_gather_object(lists, items)
     return [item for part in lists for item in part]
+
+
+def gather_played(play: Callable[[], list[T]]) -> list[T]:
+    """Gather what each process plays. If the game fails in one, it fails in all, so that they can save together."""
+    try:
+        items: list[Any] = play()
+    except GameError as error:
+        items = [error]
+    for item in (items := gather(items)):
+        if isinstance(item, GameError):
+            raise item
+    return items
 
 
 def anyone(condition: bool) -> bool:

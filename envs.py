@@ -1,19 +1,14 @@
-"""What a game is, the built-in ones by name, and a user's own from a file. docs/own-game.md is the guide."""
+"""What a game is. docs/own-game.md is the guide."""
 
 from __future__ import annotations
 
-import importlib
-import pkgutil
 import random
 import zlib
 from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, field, fields
-from functools import cache
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-import own_game
 from errors import require
 
 BLANK = "..."  # in a turn's only action, as in `search[...]`, it stands for words of the model's own
@@ -32,6 +27,8 @@ class Ask(NamedTuple):
     view: str = ""  # the board or the page, which is shown for this turn only and stays out of the log
     picture: str = ""  # shown in place of the view in the think style, where a drawing is worth its tokens
     idle: tuple[str, ...] = ()  # actions that are accepted but not offered, such as walking into a wall
+    hint: str = ""  # in the think style, says what an action is, in place of a list of them
+    invalid: bool = False  # the last action was, such as a blank that was filled with nonsense
 
 
 class End(NamedTuple):
@@ -40,6 +37,7 @@ class End(NamedTuple):
     success: bool
     outcome: str = ""  # its word in the log; by default Won, Lost, Drew or Scored, by success and the reward's sign
     picture: str = ""  # the final board, which only a person sees, in play.py
+    invalid: bool = False  # as in Ask
 
 
 Episode = Generator[Ask, str | None, End]  # is sent each action, or None for an invalid one
@@ -72,6 +70,7 @@ class Game:
     SEATS: int = 1
     DEALS: int = 1  # a deal is a number that fixes the cards or the level
     FORM: tuple[str, ...] = ()  # under --form, the lines that a reflection is chosen among
+    FILES: Sequence[Path] = ()  # those that it reads, if not all under --data
     other_side: Callable[[int], int] | None = None  # a deal as the opponent sees it
 
     def pool(self, size: int) -> list[str]:
@@ -116,31 +115,6 @@ def is_file(env: str) -> bool:
 def same_game(a: str, b: str) -> bool:
     """One file in place of another is taken to be the same game, moved or edited."""
     return a == b or (is_file(a) and is_file(b))
-
-
-@cache
-def definitions(env: str) -> dict[str, Any]:
-    """What a game's file defines."""
-    if is_file(env):
-        return own_game.run(Path(env))
-    known = [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent / "games")])]
-    require(env in known, f"--env {env} is not a game: choose from {', '.join(known)}, or give a .py file")
-    return vars(importlib.import_module(f"games.{env}"))
-
-
-@cache
-def load(env: str, levels: Path | None = None, data: Path | None = None) -> Game:
-    """A game that reads files defines `from_levels` or `from_data`, which return the names that depend on them."""
-    names = definitions(env)
-    for flag, path in (("levels", levels), ("data", data)):
-        require(not path or f"from_{flag}" in names, f"--env {env} does not read --{flag}: leave it out")
-        if f"from_{flag}" in names:
-            with own_game.blaming(Path(env)) if is_file(env) else nullcontext():
-                names = names | (names[f"from_{flag}"](path) or {})
-    game = Game(**{each.name: names[each.name] for each in fields(Game) if each.name in names})
-    methods = ("pool", "opponent", "deals", "yardsticks")
-    vars(game).update({name: names[name] for name in methods if callable(names.get(name))})
-    return game
 
 
 def advance(generator: Generator[Any, Any, Any], value: Any) -> Any:

@@ -11,6 +11,10 @@ class UserError(Exception):
     """Bad input. The message names the cause and the fix."""
 
 
+class GameError(UserError):
+    """A game failed in play. No weight had moved, so the run's last whole step can be saved."""
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UserError(message)
@@ -19,6 +23,17 @@ def require(condition: object, message: str) -> None:
 def printable(text: str, keep: str = "") -> str:
     """Spell out control characters, so that a terminal shows them and does not obey them."""
     return "".join(ascii(c)[1:-1] if unicodedata.category(c) == "Cc" and c not in keep else c for c in text)
+
+
+def note(message: str) -> None:
+    """Tell the user something beside the output proper."""
+    print(printable(f"note: {message}"), file=sys.stderr, flush=True)
+
+
+def shortened(text: str, most: int) -> str:
+    """On one line, without its middle if it is long: an error may quote a whole file."""
+    text = " ".join(text.split())
+    return text if len(text) <= most else f"{text[: most // 2]} ... {text[-most // 2 :]}"
 
 
 @contextmanager
@@ -30,7 +45,7 @@ def one_line() -> Iterator[None]:
         with if_out_of_memory("pick a smaller --model, or train with --lora 16"):
             yield
     except (UserError, OSError) as error:
-        sys.exit("error: " + printable(" ".join(str(error).split())))
+        sys.exit("error: " + printable(shortened("; ".join([str(error), *getattr(error, "__notes__", ())]), 800)))
     except KeyboardInterrupt:
         sys.exit(130)
 

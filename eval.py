@@ -7,31 +7,33 @@ turn of luck. Anything else is sampled, on tasks that depend on the pool and not
 from __future__ import annotations
 
 import random
-import sys
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import cli
+import config
 import envs
+import flags
 import population
-import presets
 import runs
 import summary
 import swaps
-from errors import one_line, require
+from errors import UserError, note, one_line, require
 from exact import enumerated
 from population import Member, Task
+from runner import inputs, loading
 
 if TYPE_CHECKING:
     from agent import Agent
+    from config import Args
     from prefix import Ids
     from prompts import Prompter
     from rollout import MetaEpisode, Play, Policy
     from summary import Weighted
-    from train import Args
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class EvalArgs:
     """The folder of WebShop's or ALFWorld's files."""
     split: Literal["test", "train", "all"] | None = None
     """Which deals to play, in a game that holds some out: test, or all of a --levels file that was not trained on."""
-    preset: presets.Name | None = None
+    preset: config.Preset | None = None
     """With --model: the paper's settings, or a baseline's."""
     pop_size: int | None = None
     """How many of the game's opponents to play."""
@@ -74,6 +76,8 @@ class EvalArgs:
     """End a meta-episode at its first success."""
     style: Literal["choose", "think"] | None = None
     """The reply style."""
+    thinking: bool = False
+    """In the think style, reason at length, in the model's thinking mode if it has one."""
     reply_tokens: int | None = None
     """The longest reply in the think style."""
     prompt_tokens: int | None = None
@@ -95,7 +99,7 @@ class EvalArgs:
     cache_tokens: int | None = None
     """Tokens whose keys and values generation may hold."""
     transcripts: Path | None = None
-    """Write the pool's meta-episodes to this file, one per line."""
+    """Write the pool's meta-episodes to this new file, one per line."""
     json: bool = False
     """Print one JSON object in place of the table."""
 
@@ -136,7 +140,7 @@ def sampled(trial: Trial, seed: int) -> Weighted:
             trial.start(task, envs.Luck(rng.getrandbits(62)), rng.getrandbits(62), rng.getrandbits(62))
             for task in tasks
         ]
-        return distributed.gather(drive(distributed.share(plays), trial.policy, args.cache_tokens))
+        return distributed.gather_played(lambda: drive(distributed.share(plays), trial.policy, args.cache_tokens))
 
     if args.eval_temperature == 0 and game.holds_out_deals and not uses_luck(game, tasks, args):
         # The same play again would only narrow the intervals, so each task is played once.
@@ -202,37 +206,52 @@ def evaluate(
     return how | report, results
 
 
-def prepare(given: dict[str, Any]) -> tuple[Args, Args | None]:
+def prepare(given: dict[str, Any], saved: dict[str, Any] | None = None) -> tuple[Args, Args | None]:
     """Check eval.py's flags. Returns the settings to play under, and those whose pool is not to count as held out."""
-    from train import resolve
-
     own = EvalArgs(**given)
     require((own.run is None) != (own.model is None), "give either --run RUN or --model MODEL")
     require(not (own.run and own.preset), "--preset goes with --model: --run has its own settings")
-    cli.check_range(own, "tasks episodes", 1)
+    cli.check_range(own, "tasks", 1, 100_000)
+    cli.check_range(own, "episodes", 1, 1000)
     cli.check_range(own, "temperature top_k", 0)
     cli.check_range(own, "top_p", 0, 1, above=True)
     renamed = {name: f"eval_{name}" for name in ("episodes", "tasks", "split", "temperature", "top_k", "top_p")}
     settings = {renamed.get(name, name): x for name, x in given.items() if name not in ("run", "transcripts", "json")}
-    saved = runs.read_config(own.run) if own.run else {}
-    if own.levels and str(own.levels.resolve()) != saved.get("levels"):
-        settings = {"eval_split": "all"} | settings
-    args = resolve(settings | {"device": own.device}, own.run, training=False)
+    settings["device"] = own.device
+    if own.run:
+        saved = saved or runs.read_settings(own.run)[0]
+        args = config.as_played(flags.for_measuring(settings, own.run, saved).args)
+    else:
+        whole_file = {"eval_split": "all"} if own.levels else {}
+        args = config.as_played(flags.for_new_run(whole_file | settings, training=False).args)
     if own.split:
-        game = envs.load(args.env, args.levels, args.data)
+        game = loading.load(args.env, args.levels, args.data, args.variants)
         require(population.from_args(game, args, own.split), f"--split {own.split} has no deals for this pool")
-    if own.transcripts:
-        require(own.transcripts.parent.is_dir(), f"--transcripts {own.transcripts}: its folder does not exist")
-        taken = own.transcripts.is_dir() or runs.is_part_of_run(own.transcripts)
-        require(not taken, f"--transcripts {own.transcripts} is a folder or one of a run's files: choose another name")
-    same = envs.same_game(saved.get("env", ""), args.env)
-    pool: dict[str, Any] = {name: saved.get(name, ()) if same else () for name in ("opponents", "join")}
+    if file := own.transcripts:
+        require(file.parent.is_dir(), f"--transcripts {file}: its folder does not exist")
+        taken = file.is_dir() or (file.is_file() and (file.stat().st_size or runs.is_run(file.parent)))
+        require(not taken, f"--transcripts {file} exists already: choose another name")
+    same = saved and envs.same_game(saved["env"], args.env)
+    pool: dict[str, Any] = {name: saved[name] if saved and same else () for name in ("opponents", "join")}
     return args, None if own.opponents else replace(args, **pool)
 
 
 def conditions(given: dict[str, Any]) -> str:
     """Those of eval.py's flags that bear on the figures, as they are typed."""
     return cli.spelled({name: x for name, x in given.items() if name not in INCIDENTAL})
+
+
+def departures(run: Path, args: Args, game: envs.Game) -> list[str]:
+    """How the run differs here from what was trained, without any flag having asked for it. Each is also noted."""
+    (saved, unknown), now = runs.read_settings(run), inputs.of_game(args, game)
+    for name in ("levels", "data"):
+        if getattr(args, name) != saved[name]:
+            now.pop(f"--{name}", None)
+    found = [f"{name} has changed since training" for name in inputs.changes(inputs.recorded(run), now)]
+    found += [f"this nanomage lacks the run's {runs.named(unknown)}"] if unknown else []
+    for each in found:
+        note(each)
+    return found
 
 
 def run(given: dict[str, Any]) -> dict[str, Any]:
@@ -245,20 +264,32 @@ def run(given: dict[str, Any]) -> dict[str, Any]:
     import checkpoint
     from rollout import transcript
 
-    of_run = {"step": checkpoint.saved_step(own.run), "flags": conditions(given)} if own.run else {}
-    game = envs.load(args.env, args.levels, args.data)
-    agent = agents.load(str(own.run / "model") if own.run else args.model, game, args)
+    game = loading.load(args.env, args.levels, args.data, args.variants)
+    changed = departures(own.run, args, game) if own.run else []
+    agent = checkpoint.load_agent(own.run, game, args) if own.run else agents.load(args.model, game, args)
     report, results = evaluate(agent, game, args, trained, own.seed)
-    report = of_run | report
+    step = {} if agent.model.step is None else {"step": agent.model.step}
     if own.transcripts:
         total = sum(weight for _, weight in results)
-        lines = [runs.to_json(transcript(meta, agent.prompter.chat) | {"weight": w / total}) for meta, w in results]
-        own.transcripts.write_text("\n".join(lines) + "\n")
-    if own.run:
-        try:
-            runs.write_evaluation(own.run, report)
-        except OSError as error:  # someone else's run can still be measured
-            print(f"eval.json was not updated: {error}", file=sys.stderr)
+        lines = [step | transcript(meta, agent.prompter.chat) | {"weight": w / total} for meta, w in results]
+        own.transcripts.write_text("".join(runs.to_json(line) + "\n" for line in lines))
+    return filed(own.run, step | {"flags": conditions(given)} | report, changed) if own.run else step | report
+
+
+def filed(run: Path, report: dict[str, Any], changed: list[str]) -> dict[str, Any]:
+    """The report with what the run folder knows of its weights, written there."""
+    if changed:  # so that it is never taken for training's
+        report |= {"flags": "; ".join(filter(None, [report["flags"], *changed])), "changed": changed}
+    if (logged := len(runs.whole_lines(run / runs.LOGS[0]))) > report["step"]:
+        report["logged_steps"] = logged
+    with suppress(UserError):  # a damaged evaluation is no reason not to make a new one
+        chosen = runs.read_evaluations(run).get("", {})
+        if "learner" in chosen and chosen["step"] == report["step"]:
+            report |= {"learner": chosen["learner"], "validation": chosen["validation"]}
+    try:
+        runs.write_evaluation(run, report, by_training=False)
+    except OSError as error:  # someone else's run can still be measured
+        note(f"eval.json was not updated: {error}")
     return report
 
 

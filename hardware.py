@@ -6,15 +6,15 @@ import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import torch
 
 from errors import require
 
 
-def pick(device: str, dtype: str, small: bool = False) -> tuple[torch.device, torch.dtype]:
-    """Resolve `auto`. bf16 is used only where there are instructions for it, and not for a `small` model."""
+def pick(device: str, dtype: str) -> tuple[torch.device, torch.dtype]:
+    """Resolve `auto`. bf16 is used only where there are instructions for it."""
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if device == "auto":
         device = next(name for name, present in available.items() if present)
@@ -31,7 +31,7 @@ def pick(device: str, dtype: str, small: bool = False) -> tuple[torch.device, to
         # oneDNN keeps a kernel for each shape it has met, and a tree's shapes seldom come again.
         for limit in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
             os.environ.setdefault(limit, "128")
-    return chosen, torch.bfloat16 if dtype == "bf16" or (dtype == "auto" and fast and not small) else torch.float32
+    return chosen, torch.bfloat16 if dtype == "bf16" or (dtype == "auto" and fast) else torch.float32
 
 
 def keep_freed_memory() -> None:
@@ -56,7 +56,25 @@ def memory(device: torch.device) -> int | None:
     """The bytes that the device has in all, where the system tells."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    container = Path("/sys/fs/cgroup/memory.max")
-    if container.exists() and container.read_text().strip().isdigit():
-        return int(container.read_text())
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else None
+    physical = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")] if hasattr(os, "sysconf") else []
+    return min([*physical, *memory_limits()], default=None)
+
+
+def memory_limits() -> Iterator[int]:
+    """Those of a container or a scheduler's job: on this process's control group, and on each above it."""
+    groups = Path("/proc/self/cgroup")
+    for line in groups.read_text().splitlines() if groups.exists() else []:
+        _, controllers, group = line.split(":", 2)
+        root, name = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")  # version 1, or 2
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        for level in (PurePosixPath(group), *PurePosixPath(group).parents):
+            file = Path(f"/sys/fs/cgroup/{root}/{level}/{name}")
+            if file.exists() and file.read_text().strip().isdigit():
+                yield int(file.read_text())
+
+
+def described(device: torch.device, dtype: torch.dtype) -> str:
+    name = f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
+    idle = ", though this PyTorch is built for CUDA" if torch.version.cuda and not torch.cuda.is_available() else ""
+    return f"device {name}{idle}; dtype {'bf16' if dtype == torch.bfloat16 else 'fp32'}"

@@ -12,14 +12,19 @@ def student(n: int) -> float:
     return {2: 12.706, 3: 4.303, 4: 3.182, 5: 2.776}.get(n, series)
 
 
+def merged(values: list[tuple[float, float]]) -> tuple[float, float]:
+    """(value, weight) pairs as one: their mean, and their total weight."""
+    total = math.fsum(weight for _, weight in values)
+    return math.fsum(value * weight for value, weight in values) / total, total
+
+
 def estimate(
     values: list[tuple[float, float]], exact: bool, share: bool = False
 ) -> tuple[float | None, list[float] | None]:
     """The mean of (value, weight) pairs and its 95% interval: Wilson's for a `share`, else Student's."""
     if not values:
         return None, None
-    total = math.fsum(weight for _, weight in values)
-    mean = math.fsum(value * weight for value, weight in values) / total
+    mean, total = merged(values)
     n = round(total**2 / math.fsum(weight**2 for _, weight in values))  # Kish's: uneven weights count as fewer samples
     if exact:
         return mean, [mean, mean]

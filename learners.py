@@ -10,14 +10,16 @@ import math
 import random
 import time
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
 import distributed
-import envs
 import eval as evaluation
 import population
 from agent import Learner, twin
+from errors import GameError
+from runner import loading
 from update import make_optimizer
 
 PERTURB = {"explore": 2.0, "entropy": 2.0, "temperature": 1.2}  # the most that each is multiplied or divided by
@@ -44,11 +46,20 @@ class Team:
 
     def each(self, train_step: Callable[[Learner, int], tuple[Record, Record]], step: int) -> tuple[Record, Record]:
         """Train all for a step, and select if it is time. Returns the leader's metrics and transcript."""
+        if len(self.learners) == 1:
+            return train_step(self.learners[0], step)
+        before = deepcopy([learner.state() for learner in self.learners])
+        try:
+            return self.step(train_step, step)
+        except GameError:  # some may have taken the step already, and a checkpoint must hold all at one
+            for learner, state in zip(self.learners, before, strict=True):
+                learner.load(state)
+            raise
+
+    def step(self, train_step: Callable[[Learner, int], tuple[Record, Record]], step: int) -> tuple[Record, Record]:
         start = time.perf_counter()
         results = [train_step(learner, step) for learner in self.learners]
         row, transcript = results[self.leader]
-        if len(results) == 1:
-            return row, transcript
         learners = [
             {name: getattr(learner.args, name) for name in PERTURB} | {"reward_by_episode": own["reward_by_episode"]}
             for learner, (own, _) in zip(self.learners, results, strict=True)
@@ -76,11 +87,11 @@ class Team:
         """Each one's last episode on the same validation tasks, or its Pass@k if a success ends a meta-episode."""
         if self.scored[0] != step:
             args = replace(self.args, eval_tasks=min(self.args.eval_tasks, self.args.groups * self.args.group_size))
-            game = envs.load(args.env, args.levels, args.data)
+            game = loading.load(args.env, args.levels, args.data, args.variants)
             pool, key = population.validation(game, args), "pass_at" if args.stop_at_success else "reward_by_episode"
             trials = (evaluation.set_up(learner.agent, game, pool, args) for learner in self.learners)
-            scores = [evaluation.measure(trial)[0][key][-1] for trial in trials]
-            self.scored = step, distributed.gather([scores])[0]  # all processes must agree, whatever their rounding
+            every = distributed.gather_played(lambda: [[evaluation.measure(trial)[0][key][-1] for trial in trials]])
+            self.scored = step, every[0]  # all processes must agree, whatever their rounding
         return self.scored[1]
 
     def best(self, step: int) -> tuple[Learner, Record]:

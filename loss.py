@@ -24,7 +24,7 @@ from prefix import Ids, Span, Tree, run_tree
 from rollout import Turn
 
 if TYPE_CHECKING:
-    from train import Args
+    from config import Args
 
 LOGITS_AT_ONCE = {"cpu": 2**23, "mps": 2**24, "cuda": 2**27}
 Reference = Callable[[], AbstractContextManager[Transformer]]  # lends the starting model, for the KL
@@ -49,9 +49,13 @@ def clipped_loss(log_ratio: Tensor, advantage: Tensor, clip: float, dual_clip: f
 
 
 def k3(log_ratio: Tensor) -> Tensor:
-    """An estimate of KL(policy, reference) from log(reference / policy) that is never negative."""
-    log_ratio = log_ratio.clamp(-20, 20)
-    return (log_ratio.exp() - log_ratio - 1).clamp(max=10)
+    """From log(reference / policy) at a sampled token, an estimate of KL(policy, reference) that is never negative.
+
+    Its gradient is that of the other KL, (reference, policy). Far out it goes on as a straight line,
+    so that a large drift is pulled back hard, but not without bound.
+    """
+    near = log_ratio.clamp(max=3)
+    return near.exp() * (1 + log_ratio - near) - log_ratio - 1
 
 
 def token_losses(

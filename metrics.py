@@ -26,6 +26,7 @@ def of_groups(groups: list[list[MetaEpisode]], episodes: int) -> dict[str, Any]:
         "pass_at": [mean([any(meta.successes[: n + 1]) for meta in metas]) for n in range(episodes)],
         "reward_by_opponent": {name: reward_by_episode(by_member[name], episodes) for name in sorted(by_member)},
         "flat_groups": mean([all(meta.rewards == group[0].rewards for meta in group) for group in groups]),
+        "turns_with_signal": mean([abs(turn.advantage) > 1e-9 for turn in turns]),
         "true_reflections": mean([turn.quotes for turn in turns if turn.quotes is not None]),
         "trimmed_prompts": sum(turn.dropped > 0 for turn in turns),
         "row_tokens": sum(len(turn.prompt) + len(turn.reply.ids) for turn in turns),

@@ -9,15 +9,15 @@ Where it departs from the textbook:
 
 import json
 import math
+import shutil
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
-from copy import deepcopy
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from huggingface_hub import snapshot_download
+from huggingface_hub import snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils import disable_progress_bars
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -30,6 +30,7 @@ from errors import UserError, require
 # (layer, queries [N, heads, D], keys then values [N, 2 * kv_heads, D]) -> [N, heads * D]
 Attend = Callable[[int, Tensor, Tensor], Tensor]
 Config = Any  # a transformers config, whose fields vary with the family
+LORA_SCALE = 2  # alpha / rank
 
 
 def whole(weight: Tensor) -> Tensor:
@@ -39,16 +40,22 @@ def whole(weight: Tensor) -> Tensor:
 
 class Linear(nn.Linear):
     packed: Tensor | None = None  # the weight in oneDNN's layout; see `Transformer.snapshot`
+    adapted = False  # whether it has the low-rank matrices `down` and `up`, and they are in use; see lora.py
+    down: Tensor
+    up: Tensor
 
     def forward(self, x: Tensor) -> Tensor:
         bias = None if self.bias is None else self.bias.to(x.dtype)
         if self.packed is not None:
-            return torch.ops.mkldnn._linear_pointwise(x, self.packed, bias, "none", [], "")
-        return F.linear(x, self.weight.to(x.dtype), bias)
+            y = torch.ops.mkldnn._linear_pointwise(x, self.packed, bias, "none", [], "")
+        else:
+            y = F.linear(x, self.weight.to(x.dtype), bias)
+        if self.adapted:  # never merged into the weight, where bf16 would round most of it away
+            y = torch.addmm(y, F.linear(x, self.down.to(x.dtype)), self.up.to(x.dtype).T, alpha=LORA_SCALE)
+        return y
 
-    def merged(self) -> Tensor:
-        """The matrix that this layer multiplies by. lora.py adds its adapter to it."""
-        return whole(self.weight)
+    def adapt(self, down: Tensor, up: Tensor) -> None:
+        self.down, self.up, self.adapted = nn.Parameter(down), nn.Parameter(up), True
 
 
 class Norm(nn.RMSNorm):
@@ -107,6 +114,7 @@ class Transformer(nn.Module):
         """An empty shell, for `fill`. `vocab` is the tokenizer's size, which the head may exceed."""
         super().__init__()
         self.config, self.vocab, self.device, self.dtype = config, vocab, device, dtype
+        self.step: int | None = None  # of training, if the weights were read from a run
         self.recompute = False  # activation checkpointing
         self.frequencies = rope_frequencies(config).to(device)
         with torch.device("meta"):
@@ -149,16 +157,18 @@ class Transformer(nn.Module):
             self.lm_head.weight = self.embed_tokens.weight
         return self
 
-    def weight(self, name: str) -> Tensor:
-        """A parameter as a plain transformer would hold it: unsharded, any adapter merged in."""
-        owner, _, kind = name.rpartition(".")
-        module = self.get_submodule(owner)
-        return module.merged() if isinstance(module, Linear) and kind == "weight" else whole(getattr(module, kind))
-
     def snapshot(self) -> "Transformer":
         """A copy for inference, in the compute dtype, that later updates do not touch."""
-        copy = Transformer(self.config, self.vocab, self.device, self.dtype).requires_grad_(False)
-        copy.fill(lambda name: self.weight(name).to(self.dtype, copy=True))
+
+        def frozen(name: str) -> Tensor:
+            weight = self.get_parameter(name)
+            return whole(weight).to(self.dtype, copy=weight.requires_grad)
+
+        copy = Transformer(self.config, self.vocab, self.device, self.dtype).fill(frozen)
+        for name, module in self.named_modules():
+            if isinstance(module, Linear) and module.adapted:
+                copy.get_submodule(name).adapt(frozen(f"{name}.down"), frozen(f"{name}.up"))  # type: ignore[operator]
+        copy.requires_grad_(False)
         # oneDNN lays a weight out anew on each call, which for a few rows costs more than the product.
         if self.device.type == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX"):
             for module in copy.modules():
@@ -178,6 +188,10 @@ def packable(dtype: torch.dtype) -> bool:
 # Hugging Face's format ----------------------------------------------------------------------------
 
 
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "README.md", "LICENSE*"]
+
+
 def stored_as(name: str, c: Config) -> dict[str, slice]:
     """The tensors that hold one of our parameters in a checkpoint, each with the rows it fills."""
     *path, module, kind = name.split(".")
@@ -194,14 +208,21 @@ def stored_as(name: str, c: Config) -> dict[str, slice]:
     return {".".join([*root, *path, part, kind]): rows for part, rows in parts.items()}
 
 
-def fetch(source: str, patterns: list[str], quiet: bool = False) -> Path:
-    """The folder of a model, after downloading the files that match if `source` is a hub id."""
+def fetch(source: str, patterns: list[str], needed: list[str], quiet: bool = False) -> Path:
+    """The folder of a model, after downloading the files that match if `source` is a hub id.
+
+    Offline, a cache with one of the `needed` files will do, though it may lack others that nobody reads.
+    """
     if Path(source).is_dir():
         return Path(source)
     try:
         with disable_progress_bars() if quiet else nullcontext():
             return Path(snapshot_download(source, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except Exception as error:  # the hub's client raises many unrelated types
+        for name in needed:
+            with suppress(ValueError):
+                if isinstance(cached := try_to_load_from_cache(source, name), str):
+                    return Path(cached).parent
         raise UserError(
             f"--model {source} is not a folder, and fetching it from Hugging Face failed ({type(error).__name__}): "
             "check the name, your access and the network, or use --model tiny"
@@ -210,8 +231,9 @@ def fetch(source: str, patterns: list[str], quiet: bool = False) -> Path:
 
 def read_config(source: str) -> tuple[Path, Config]:
     """A model's folder, without its weights yet, and its config. Refuses what is not implemented."""
-    folder = fetch(source, ["*.json", "*.jinja", "merges.txt", "tokenizer.model"], quiet=True)
+    folder = fetch(source, SMALL_FILES, ["config.json"], quiet=True)
     require((folder / "config.json").is_file(), f"--model {source} has no config.json: give a Hugging Face model")
+    require(not (folder / "metrics.jsonl").exists(), f"--model {source} is a run: give {folder / 'model'}")
     try:
         family = json.loads((folder / "config.json").read_bytes()).get("model_type")
         require(family in ("llama", "qwen2", "qwen3"), f"it is of type {family}; use a llama, qwen2 or qwen3 model")
@@ -232,9 +254,7 @@ def read_config(source: str) -> tuple[Path, Config]:
 
 def load(source: str, config: Config, vocab: int, device: torch.device, dtype: torch.dtype) -> Transformer:
     """Read the weights, in one file or in shards. They stay on the CPU, in their stored dtype."""
-    folder = fetch(source, ["model*.safetensors"])
-    index = folder / "model.safetensors.index.json"
-    model = Transformer(config, vocab, device, dtype)
+    folder = fetch(source, ["model*.safetensors"], [WEIGHTS, INDEX])
 
     def read(name: str) -> Tensor:
         parts, expected = stored_as(name, config), model.get_parameter(name)
@@ -244,8 +264,16 @@ def load(source: str, config: Config, vocab: int, device: torch.device, dtype: t
         return torch.cat(tensors)
 
     try:
-        names = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else ["model.safetensors"]
-        files = {key: file for name in set(names) for file in [safe_open(folder / name, "pt")] for key in file.keys()}  # noqa: SIM118
+        sharded = (folder / INDEX).exists() and not (folder / WEIGHTS).exists()
+        names = set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()) if sharded else {WEIGHTS}
+        opened = [safe_open(folder / name, "pt") for name in names]
+        files = {key: file for file in opened for key in file.keys()}  # noqa: SIM118
+        if config.tie_word_embeddings and "lm_head.weight" in files:  # as in transformers, a head of its own wins
+            head, table = (files[key].get_tensor(key) for key in ("lm_head.weight", "model.embed_tokens.weight"))
+            config.tie_word_embeddings = torch.equal(head, table)
+        model = Transformer(config, vocab, device, dtype)
+        step = (opened[0].metadata() or {}).get("nanomage_step")
+        model.step = None if step is None else int(step)
         return model.fill(read)
     except (OSError, ValueError, KeyError, SafetensorError) as error:
         raise UserError(f"the safetensors weights of --model {source} are missing or damaged: {error}") from error
@@ -256,7 +284,7 @@ def tiny(vocab: int, eos: int, seed: int, device: torch.device, dtype: torch.dty
     config: Config = LlamaConfig.from_dict(
         {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
         | {"vocab_size": vocab, "max_position_embeddings": 8192, "bos_token_id": None, "eos_token_id": eos}
-        | {"architectures": ["LlamaForCausalLM"]}
+        | {"architectures": ["LlamaForCausalLM"], "dtype": "float32"}
     )
     model, generator = Transformer(config, vocab, device, dtype), torch.Generator().manual_seed(seed)
 
@@ -268,15 +296,29 @@ def tiny(vocab: int, eos: int, seed: int, device: torch.device, dtype: torch.dty
 
 
 def tensors(model: Transformer) -> Iterator[tuple[str, Tensor]]:
-    """The weights under Hugging Face's names. Every process of a sharded model must read them all."""
+    """The weights under Hugging Face's names, any adapter merged in. Every process must read them all."""
     for name, _ in Transformer(model.config, model.vocab, model.device, model.dtype).named_parameters():
-        weight = model.weight(name)
+        weight, module = whole(model.get_parameter(name)), model.get_submodule(name.rpartition(".")[0])
+        if isinstance(module, Linear) and module.adapted and name.endswith("weight"):
+            weight = torch.addmm(weight.float(), whole(module.up), whole(module.down), alpha=LORA_SCALE)
         for part, rows in stored_as(name, model.config).items():
             yield part, weight[rows].to("cpu", torch.float32)
 
 
-def save(config: Config, weights: dict[str, Tensor], folder: Path) -> None:
-    config = deepcopy(config)
-    config.dtype = torch.float32  # or transformers would round the training away on loading
-    config.save_pretrained(folder)
-    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+def save_weights(weights: dict[str, Tensor], step: int, file: Path) -> None:
+    file.touch()
+    mode = file.stat().st_mode  # that of any new file. safetensors would keep it from everyone else
+    save_file(weights, file, {"format": "pt", "nanomage_step": str(step)})
+    file.chmod(mode)
+
+
+def copy_all_but_weights(start: Path, folder: Path) -> None:
+    """The starting model's files as they are, so that whatever opened that folder reads the same in this one."""
+    for pattern in [*SMALL_FILES, "additional_chat_templates/*"]:
+        for file in start.glob(pattern):
+            if file.is_file() and not file.name.endswith((".index.json", "adapter_config.json")):
+                (folder / file.relative_to(start)).parent.mkdir(exist_ok=True)
+                shutil.copyfile(file, folder / file.relative_to(start))
+    config = json.loads((folder / "config.json").read_bytes())
+    stated = config.keys() & {"dtype", "torch_dtype"}  # or transformers would round the training away on loading
+    (folder / "config.json").write_text(json.dumps(config | dict.fromkeys(stated, "float32"), indent=2) + "\n")

@@ -6,19 +6,24 @@ import os
 import re
 import shlex
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import cli
+import config
 import eval as evaluation
+import population
 import runs
-import train
+from config import INCIDENTAL, Args
 from errors import UserError, require
+from flags import for_new_run
+from runner import loading
+
+MOST_SEEDS = 1000
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,8 @@ class Experiment:
 
 class Run(NamedTuple):
     folder: Path
-    args: train.Args
+    args: Args
+    test: dict[str, Any]  # what it is measured on
 
 
 def read(file: Path) -> dict[str, Experiment]:
@@ -57,8 +63,8 @@ def read(file: Path) -> dict[str, Experiment]:
 def varying(flag: str, values: tuple[str, ...]) -> dict[str, Experiment]:
     """The plan of `--vary FLAG VALUE ...`."""
     option, name = cli.flag(flag), flag.replace("-", "_")
-    require(name in train.Args.__dataclass_fields__, f"--vary {flag}: train.py has no {option}")
-    switches = {"on": option, "off": cli.flag(f"no_{name}")} if isinstance(getattr(train.Args, name), bool) else {}
+    require(name in cli.names(Args), f"--vary {flag}: train.py has no {option}")
+    switches = {"on": option, "off": cli.flag(f"no_{name}")} if isinstance(getattr(Args, name), bool) else {}
     return {flag: Experiment({x: switches.get(x, f"{option} {x}") for x in values})}
 
 
@@ -72,27 +78,32 @@ def at(place: str) -> Iterator[None]:
 
 def lay_out(experiments: dict[str, Experiment], out: Path) -> dict[str, dict[str, list[Run]]]:
     """Each variant's runs, all checked before any begins. Variants with the same settings share theirs."""
-    folders: dict[train.Args, Path] = {}
+    folders: dict[Hashable, Path] = {}
     tables: dict[str, dict[str, list[Run]]] = {name: {} for name in experiments}
     for name, experiment in experiments.items():
-        require(experiment.seeds > 0, f"{name}: seeds must be at least 1")
+        require(0 < experiment.seeds <= MOST_SEEDS, f"{name}: seeds must be from 1 to {MOST_SEEDS:,}")
         for variant, flags in experiment.variants.items():
             with at(f"in the train.py flags of {name}, {variant}"):
-                given = cli.given(train.Args, shlex.split(f"{experiment.flags} {flags}"))
+                given = cli.given(Args, shlex.split(f"{experiment.flags} {flags}"))
                 require(
                     not given.keys() & {"seed", "out", "resume"}, "the sweep sets --seed, --out and --resume itself"
                 )
-                args = train.resolve(given)
-                check_eval(experiment, args)
+                args = for_new_run(given).args
+                test = test_of(experiment, args)
             tables[name][variant] = own = []
             for seed in range(1 if args.steps == 0 and args.model != "tiny" else experiment.seeds):
                 seeded, folder = replace(args, seed=seed), out / slug(name) / slug(variant) / f"seed-{seed}"
                 require(
                     folder not in folders.values(), f"{name}: {variant} and another variant both name {folder.parent}"
                 )
-                own.append(Run(folders.setdefault(replace(seeded, preset=None), folder), seeded))
+                own.append(Run(folders.setdefault(in_effect(seeded), folder), seeded, test))
                 check_same(own[-1])
     return tables
+
+
+def in_effect(args: Args) -> tuple[Args, tuple[str, ...]]:
+    """Settings without the name of the preset that they came from."""
+    return replace(config.as_played(args), preset=None), args.variants
 
 
 @cache
@@ -110,14 +121,21 @@ def point_to_shared(tables: dict[str, dict[str, list[Run]]], out: Path) -> None:
                 runs.write_json(home / "shared.json", elsewhere)
 
 
-def check_eval(experiment: Experiment, args: train.Args) -> None:
+def test_of(experiment: Experiment, args: Args) -> dict[str, Any]:
+    """Check the flags for eval.py. Returns what a run with these settings will be measured on."""
     given = eval_flags(experiment.eval)
     owned = given.keys() & {"run", "model", "preset", "transcripts", "json"}
     require(not owned, f"a sweep cannot pass {' or '.join(map(cli.flag, sorted(owned)))} to eval.py")
-    if given:
-        with TemporaryDirectory() as folder:  # a stand-in for the run, which does not exist yet
-            runs.write_config(Path(folder), asdict(args))
-            evaluation.prepare(given | {"run": Path(folder)})
+    played, trained = evaluation.prepare(given | {"run": Path(os.devnull)}, asdict(args))  # it has no folder yet
+    game = loading.load(played.env, played.levels, played.data, played.variants)
+    pool, split = evaluation.pool_of(game, played)
+    unseen = population.unseen(game, game.HELD_OUT, [*trained.opponents, *trained.join]) if trained else []
+    return {
+        "game": (played.env, played.levels, played.data, split),
+        "pool": [(member.name, round(member.weight, 9), member.deals) for member in pool],
+        "held-out pool": [member.name for member in unseen],
+        "number of episodes": played.eval_episodes or played.episodes,
+    } | {cli.flag(name): getattr(played, name) for name in ("seat", "deal", "switch_at", "stop_at_success")}
 
 
 def slug(name: str) -> str:
@@ -127,10 +145,11 @@ def slug(name: str) -> str:
 def check_same(run: Run) -> None:
     """A folder from an earlier sweep counts only if it was trained as this one asks."""
     if (run.folder / "config.json").exists():
-        saved, asked = asdict(train.Args()) | runs.read_config(run.folder), asdict(run.args)
+        settings, unknown = runs.read_settings(run.folder)
+        saved, asked = (asdict(in_effect(args)[0]) for args in (Args(**settings), run.args))
         changed = [
             cli.flag(name)
-            for name in sorted(asked.keys() - train.INCIDENTAL - {"out", "resume", "preset"})
-            if runs.to_json(saved[name]) != runs.to_json(asked[name])
-        ]
+            for name in sorted(asked.keys() - INCIDENTAL - {"out", "resume"})
+            if saved[name] != asked[name]
+        ] + [cli.flag(name) for name in unknown]
         require(not changed, f"{run.folder} was run with another {', '.join(changed)}: move it, or give another --out")

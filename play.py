@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import re
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
@@ -10,13 +11,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import cli
-import envs
 import eval as evaluation
 import population
 import runs
-from envs import Ask, End, Luck, advance
+import summary
+from envs import BLANK, Ask, End, Luck, advance
 from errors import UserError, one_line, printable
 from prompts import read_action, result
+from runner import loading
 
 if TYPE_CHECKING:
     from eval import Trial
@@ -70,11 +72,17 @@ def ending(end: End) -> str:
     return under(end.picture, result(end).strip(",. ") + ".")
 
 
+def begins(typed: str, action: str) -> bool:
+    """Whether it is the start of an action. Part of a number is another number, and a blank must be filled."""
+    cuts_a_number = re.search(r"\d$", typed) and re.match(r"\.?\d", action[len(typed) :])
+    return bool(typed) and action.lower().startswith(typed.lower()) and not cuts_a_number and BLANK not in action
+
+
 def ask_person(ask: Ask) -> str:
     """Until they type a legal action, or the start of just one."""
     while True:
         typed = input(printable(f"{situation(ask)} [{' / '.join(ask.actions)}] ", keep="\n")).strip()
-        begun = [action for action in ask.actions if typed and action.casefold().startswith(typed.casefold())]
+        begun = [action for action in ask.actions if begins(typed, action)]
         if action := read_action(typed, ask) or (begun[0] if len(begun) == 1 else None):
             return action
         if typed.casefold() in ("q", "quit", "exit"):
@@ -141,18 +149,24 @@ def main() -> None:
         if own.run is None:
             raise UserError("give the agent's folder: --run RUN")
         given = {name: x for name, x in given.items() if name not in ("opponent", "seed")} | {"switch_at": 0}
-        saved = runs.read_config(own.run)
+        saved = runs.read_settings(own.run)[0]
         if own.opponent:
             given["opponents"] = (own.opponent,)
-        elif any(name.startswith("run:") for name in (*saved.get("opponents", ()), *saved.get("join", ()))):
-            given["pop_size"] = 1  # the person is the opponent, so its old ones need not be there
-        args, _ = evaluation.prepare(given)
+        elif any(name.startswith("run:") for name in (*saved["opponents"], *saved["join"])):
+            saved |= {"pop_size": 1, "opponents": (), "join": (), "weights": ()}  # the person takes their place
+        args, _ = evaluation.prepare(given, saved)
         runs.check_has_model(own.run)
 
-        import agent as agents
+        import checkpoint
 
-        game, rng = envs.load(args.env, args.levels, args.data), random.Random(own.seed)
-        agent = agents.load(str(own.run / "model"), game, args)
+        game, rng = loading.load(args.env, args.levels, args.data, args.variants), random.Random(own.seed)
+        evaluation.departures(own.run, args, game)
+        agent = checkpoint.load_agent(own.run, game, args)
+        say(
+            summary.which_step(
+                {"step": agent.model.step, "logged_steps": len(runs.whole_lines(own.run / runs.LOGS[0]))}
+            )
+        )
         trial = evaluation.set_up(agent, game, evaluation.pool_of(game, args)[0], args)
         [task] = population.draw_tasks(game, trial.pool, args.seat, 1, rng)
         person = game.other_side and not own.opponent

@@ -8,15 +8,18 @@ from __future__ import annotations
 
 import random
 import re
+import sys
 from collections.abc import Sequence
 from itertools import product
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from envs import Game, Split
 from errors import require
 
 if TYPE_CHECKING:
-    from train import Args
+    from config import Args
 
 
 class Member(NamedTuple):
@@ -50,6 +53,12 @@ def opponent(game: Game, name: str) -> Any:
     return Rival(name)
 
 
+def identity(opponent: Any) -> str:
+    """What tells opponents apart, whatever their names."""
+    with np.printoptions(threshold=sys.maxsize, floatmode="unique"):
+        return repr(opponent)
+
+
 def make_pool(game: Game, names: Sequence[str], weights: Sequence[float] = (), split: Split = "train") -> list[Member]:
     """The named members, less any that have no deals in this split."""
     weights = weights or [game.WEIGHTS.get(name, 1.0) for name in names]
@@ -59,8 +68,8 @@ def make_pool(game: Game, names: Sequence[str], weights: Sequence[float] = (), s
     distinct: dict[str, Member] = {}
     for name, weight in zip(names, weights, strict=True):
         played = opponent(game, name)
-        member = Member(name, played, weight, game.deals(played, split))
-        twin = distinct.setdefault(repr(played), member)
+        member = Member(name, played, float(weight), game.deals(played, split))
+        twin = distinct.setdefault(identity(played), member)
         require(twin is member, f"the opponents {twin.name} and {name} are the same: name it once and use --weights")
     return weighed([member for member in distinct.values() if member.deals])
 
@@ -111,8 +120,8 @@ def validation(game: Game, args: Args) -> list[Member]:
 
 def unseen(game: Game, candidates: Sequence[str], seen: Sequence[str]) -> list[Member]:
     """The candidates, less any that were `seen` under any name."""
-    used = [opponent(game, name) for name in seen] if candidates else []
-    return make_pool(game, [name for name in candidates if game.opponent(name) not in used], split="test")
+    used = {identity(opponent(game, name)) for name in seen} if candidates else set()
+    return make_pool(game, [name for name in candidates if identity(game.opponent(name)) not in used], split="test")
 
 
 def seats(game: Game, choice: str) -> list[int]:
@@ -125,7 +134,8 @@ def yardsticks(game: Game, pool: list[Member], args: Args) -> dict[str, float]:
     opponents, weights = [member.opponent for member in pool], [member.weight for member in pool]
     if args.switch_at or any(isinstance(each, Rival) for each in opponents):
         return {}
-    return game.yardsticks(opponents, weights, seats(game, args.seat), args.episodes, args.deal == "fresh")
+    found = game.yardsticks(opponents, weights, seats(game, args.seat), args.episodes, args.deal == "fresh")
+    return {name: float(value) for name, value in found.items()}
 
 
 def every_task(game: Game, pool: list[Member], seat: str) -> list[Task]:

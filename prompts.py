@@ -18,25 +18,24 @@ import re
 from copy import copy
 from dataclasses import replace
 from functools import lru_cache
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from envs import BLANK, Ask, End
-from errors import require
+from errors import GameError, require
 
 if TYPE_CHECKING:
     from chat import Chat
+    from config import Args
     from prefix import Ids
-    from train import Args
 
 LESSON = " Lesson:"
 REPEAT = " I repeat:"  # heads a form, because after these words a pretrained model quotes what it saw
-ACT = " ...\n\nThink briefly, then answer with {}."
-ACT_AMONG = "one of these between <action> and </action>: {}"  # when there are too many to tag each
 BLANK_TOKENS = 24  # the most that the choose style writes into a blank
-REFLECT = (
-    "\n\nThink briefly, then fill in this form:\n"
-    "<reflection>Strategy: ... What went wrong: ... Kind of mistake: ... Lesson: ...</reflection>"
-)
+ACT = " ...\n\nThink briefly, then answer with {}."
+TAGS = "<action> and </action>"
+REFLECTION_FORM = "<reflection>Strategy: ... What went wrong: ... Kind of mistake: ... Lesson: ...</reflection>"
+REFLECT = f"\n\nThink briefly, then fill in this form:\n{REFLECTION_FORM}"
 WORDS = [LESSON, " Won Lost Drew +1 -1", ACT, REFLECT, " <action></action> or"]  # for the tiny model's tokenizer
 
 
@@ -57,9 +56,7 @@ class Prompter:
     def __init__(self, chat: Chat, rules: str, args: Args, context: int) -> None:
         self.chat, self.args, self.think = chat, args, args.style == "think"
         self.label = chat.encode(REPEAT if args.form else LESSON)
-        self.head = (
-            chat.before + chat.encode(rules + "\n" if self.think else rules) + (() if self.think else chat.after)
-        )
+        self.head = chat.opening(rules + "\n") if self.think else chat.opening(rules) + chat.after
         room = args.reply_tokens if self.think else max(args.reflection_tokens, 64)
         self.limit = min(args.prompt_tokens, context - room)
         require(self.limit > 0, f"replies of {room} tokens fill the model's context of {context}: lower --reply-tokens")
@@ -92,37 +89,56 @@ class Prompter:
         """
         encode, parts, dropped = self.chat.encode, [*memory, self.heading(episode), *log], 0
         if self.think:
-            parts.append(encode(question(ask) if ask else REFLECT) + self.chat.after)
+            parts.append(encode(question(ask, self.args.thinking)) + self.chat.after)
         elif ask:
             parts[-1] = encode(ask.view) + parts[-1] + (encode(f" {blank[0]}") if (blank := around_blank(ask)) else ())
         else:
             parts.append(self.label)
         while (size := len(self.head) + sum(map(len, parts))) > self.limit:
             can_drop = dropped < len(memory) + max(0, len(log) - 2)
-            require(can_drop, f"the rules and a turn take {size} tokens, over {self.limit}: raise --prompt-tokens")
+            if not can_drop:
+                over = f"over the limit of {self.limit}: raise --prompt-tokens"
+                raise GameError(f"the rules and a turn of --env {self.args.env} take {size} tokens, {over}")
             del parts[0 if dropped < len(memory) else 2]
             dropped += 1
-        return sum(parts, self.head), dropped
+        return tuple(chain(self.head, *parts)), dropped
+
+    def board(self, ask: Ask) -> Ids:
+        """What a turn showed beside its text, as a reflection sees it again."""
+        shown = (ask.picture or ask.view).strip("\n")
+        return self.chat.encode((f"\n{shown}\n" if shown else "") if self.think else ask.view)
 
     def encode_choices(self, actions: tuple[str, ...]) -> tuple[Ids, ...]:
         """Each action's tokens. One that begins another, as `shelf 1` does `shelf 10`, ends in a newline."""
         ids = [self.chat.encode(f" {action}") for action in actions]
+        if len(set(ids)) < len(ids):
+            raise GameError(f"the tokenizer cannot tell the actions of --env {self.args.env} apart: {actions}")
         starts = {choice[:n] for choice in ids for n in range(1, len(choice))}
         return tuple(c + self.chat.encode("\n") if c in starts else c for c in ids)
 
-    def tagged(self, reply: Ids, tag: str) -> str | None:
+    def tagged(self, reply: Ids, tag: str, form: str) -> str | None:
         """The answer in a think-style reply. One that was cut off at its limit has none."""
         if reply[-1] not in self.chat.eos:
             return None
-        return parse_tag("<think>" * self.chat.opens_thinking + self.chat.decode(reply[:-1]), tag)
+        return parse_tag("<think>" * self.chat.opens_thinking + self.chat.decode(reply[:-1]), tag, form)
 
 
-def question(ask: Ask) -> str:
-    """What follows the log in the think style."""
-    tagged = " or ".join(f"<action>{action}</action>" for action in ask.actions)
-    text = ACT.format(tagged if len(ask.actions) <= 4 else ACT_AMONG.format("; ".join(ask.actions)))
+def answer_form(ask: Ask) -> str:
+    """The tags as the question spells them: around each action, unless there are too many."""
+    listed = len(ask.actions) <= 4 and not ask.hint
+    return " or ".join(f"<action>{action}</action>" for action in ask.actions) if listed else TAGS
+
+
+def question(ask: Ask | None, at_length: bool) -> str:
+    """What follows the log in the think style. With no `ask`, it asks for a reflection."""
+    act, reflect = (text.replace("briefly", "step by step") if at_length else text for text in (ACT, REFLECT))
+    if ask is None:
+        return reflect
+    form = answer_form(ask)
+    if form == TAGS:
+        form = f"{ask.hint} between {TAGS}" if ask.hint else f"one of these between {TAGS}: {'; '.join(ask.actions)}"
     shown = (ask.picture or ask.view).strip("\n")
-    return text.replace("\n\n", f"\n\n{shown}\n\n", 1) if shown else text
+    return act.format(form).replace("\n\n", f"\n\n{shown}\n\n", 1) if shown else act.format(form)
 
 
 def around_blank(ask: Ask) -> tuple[str, str] | None:
@@ -131,29 +147,51 @@ def around_blank(ask: Ask) -> tuple[str, str] | None:
     return (before, after) if blank and len(ask.actions) == 1 else None
 
 
-def parse_tag(text: str, tag: str) -> str | None:
-    """The content of the one such tag after the thinking, or None if there are none or several."""
+def parse_tag(text: str, tag: str, form: str = TAGS) -> str | None:
+    """The content of the one such tag after the thinking, or None if there are none or several.
+
+    A reply may repeat the question's `form` before it answers.
+    """
     answer = text.rpartition("</think>")[2].partition("<think>")[0]
-    found = re.findall(rf"<{tag}>(.*?)</{tag}>", answer, re.DOTALL | re.IGNORECASE)
+    pattern = re.compile(rf"<{tag}>((?:(?!<{tag}>).)*?)</{tag}>", re.DOTALL | re.IGNORECASE)
+    without_echoes = answer.replace(form, "").replace(TAGS, "").replace(f"<{tag}>...</{tag}>", "")
+    found = pattern.findall(without_echoes) or pattern.findall(answer)
     return found[0].strip() if len(found) == 1 else None
 
 
 def read_action(text: str | None, ask: Ask) -> str | None:
     """The action that a think-style answer or a person means, or None if it is not legal."""
+    if text is None:
+        return None
     if blank := around_blank(ask):
         before, after = (re.escape(part.strip()).replace(r"\[", r"\s*\[") for part in blank)
-        found = re.fullmatch(rf"\s*{before}(.+?){after}[\s.]*", text or "", re.DOTALL | re.IGNORECASE)
-        return " ".join(found[1].split()).join(blank) if found else None
+        full_stop = r"\.?" if after else ""
+        found = re.fullmatch(rf"{before}(.+?){after}{full_stop}", text.strip(), re.DOTALL | re.IGNORECASE)
+        words = found[1].split() if found else []
+        return " ".join(words).join(blank) if words and words != [BLANK] else None
     return match_action(text, tuple(dict.fromkeys((*ask.actions, *ask.idle))))
 
 
-def match_action(text: str | None, actions: tuple[str, ...]) -> str | None:
-    """The legal action that `text` spells, whatever its case, spacing and punctuation."""
+def match_action(text: str, actions: tuple[str, ...]) -> str | None:
+    """The legal action that `text` spells. The closest reading wins, and one that fits two actions is no answer."""
+    for theirs, *ours in zip(spellings(text), *map(spellings, actions), strict=True):
+        matches = [action for action, spelling in zip(actions, ours, strict=True) if spelling == theirs]
+        if matches:
+            return matches[0] if len(matches) == 1 else None
+    return None
 
-    def words(spelling: str) -> list[str]:
-        return re.findall(r"-?\d+|[^\W\d_]+", spelling.casefold())
 
-    if text is None or text in actions:
-        return text
-    matches = [action for action in actions if words(action) == words(text)]
-    return matches[0] if len(matches) == 1 and words(text) else None
+@lru_cache(4096)
+def spellings(text: str) -> tuple[object, ...]:
+    """Ever looser forms of a text. None drops a mark that may carry meaning, as in `3-4`, `.5` or `R'`."""
+    text = bare = " ".join(text.split())
+    while found := re.fullmatch(r"""([*_`"'])(.+)\1|(.*[^.])\.|(.*[^\W\d])!""", bare):  # emphasis, a sentence's end
+        bare = (found[2] or found[3] or found[4]).strip()
+    inner = bare[1:-1].strip() if bare[:1] + bare[-1:] in ("()", "[]", "{}") else bare
+    listed = re.sub(r"(?<=\w) ?, ?(?=-?\w)", " ", inner)  # a comma between two items is as good as a space
+    return text, bare, bare.lower(), pieces(bare), pieces(listed)
+
+
+def pieces(text: str) -> tuple[str, ...]:
+    """Numbers with their signs, words, and every other mark, whatever the spaces between them."""
+    return tuple(re.findall(r"(?:(?<![\w)])-)?\d*\.?\d+|[^\W\d]+|\S", text.lower()))

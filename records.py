@@ -12,29 +12,34 @@ from statistics import fmean
 from typing import Any
 
 import cli
-import envs
+import config
 import population
 import runs
-import train
-from errors import UserError
+from config import INCIDENTAL, Args
+from errors import note
+from runner import formats, loading
 
 
 class Record:
     def __init__(self, folder: Path) -> None:
-        self.folder, self.args = folder, train.Args(**runs.read_settings(folder, train.Args))
-        try:
-            self.metrics: list[dict[str, Any]] = runs.read_log(folder / "metrics.jsonl")
-            lines = runs.whole_lines(folder / "transcripts.jsonl")
-            self.transcripts = [json.loads(lines[i]) for i in sorted({0, len(lines) // 2, len(lines) - 1}) if lines]
-        except ValueError as error:
-            raise UserError(f"a log in {folder} is not valid JSON: {error}") from error
+        settings, self.unknown = runs.read_settings(folder)
+        self.folder, self.args = folder, config.as_played(Args(**settings))
+        self.metrics: list[dict[str, Any]] = runs.read_log(folder / "metrics.jsonl")
+        for row in self.metrics:
+            formats.check_metrics(row, folder / "metrics.jsonl", self.args.episodes)
+        lines = runs.whole_lines(log := folder / "transcripts.jsonl")
+        self.transcripts = [runs.parsed(lines[i], log) for i in sorted({0, len(lines) // 2, len(lines) - 1}) if lines]
+        for transcript in self.transcripts:
+            formats.check(transcript, log, step=int, opponent=str, rewards=list[float], turns=list[dict])
+        if self.unknown:
+            note(f"this nanomage lacks {runs.named(self.unknown)}, which {folder} has")
         self.evaluations = runs.read_evaluations(folder)
         self.evaluation: dict[str, Any] = {}  # the one to compare, which `read` picks
 
     def current(self, flags: str) -> dict[str, Any]:
         """Its evaluation under these flags of eval.py's, unless training has gone on since."""
         report = self.evaluations.get(flags, {})
-        return report if report.get("step", len(self.metrics)) == len(self.metrics) else {}
+        return report if report.get("step") == len(self.metrics) else {}
 
     @property
     def unit(self) -> str:
@@ -51,13 +56,13 @@ class Record:
     def yardsticks(self) -> dict[str, float]:
         """Of the pool as it was trained on."""
         args = self.args
-        if envs.is_file(args.env):
+        if args.env not in loading.built_in():
             trained = {name for row in self.metrics for name in row["reward_by_opponent"]}
             plain = self.evaluations.get("")
             return plain["yardsticks"] if plain and plain["by_opponent"].keys() == trained else {}
-        if "yardsticks" not in envs.definitions(args.env):
+        if "yardsticks" not in loading.definitions(args.env):
             return {}
-        game = envs.load(args.env)
+        game = loading.load(args.env)
         return population.yardsticks(game, population.training(game, args), args)
 
 
@@ -76,12 +81,12 @@ def find(folder: Path) -> list[Path]:
 def read(folders: Sequence[Path]) -> Variants:
     every = list(map(Record, dict.fromkeys(run.resolve() for folder in folders for run in find(folder))))
     flags = usual_flags(every)
-    alike: dict[train.Args, list[Record]] = {}
-    incidental = {name: getattr(train.Args, name) for name in ("seed", "out", *train.INCIDENTAL)}
+    alike: dict[tuple[Args, str], list[Record]] = {}
+    incidental = {name: getattr(Args, name) for name in ("seed", "out", *INCIDENTAL)}
     for record in every:
         record.evaluation = record.current(flags)
-        alike.setdefault(replace(record.args, **incidental), []).append(record)
-    groups = [(args, seeds) for args, own in alike.items() for seeds in without_repeats(own)]
+        alike.setdefault((replace(record.args, **incidental), runs.named(record.unknown)), []).append(record)
+    groups = [(args, seeds) for (args, _), own in alike.items() for seeds in without_repeats(own)]
     return {label: seeds for label, (_, seeds) in zip(labels(groups), groups, strict=True)}
 
 
@@ -103,7 +108,7 @@ def without_repeats(alike: list[Record]) -> list[list[Record]]:
     return list(groups.values())
 
 
-def labels(groups: list[tuple[train.Args, list[Record]]]) -> list[str]:
+def labels(groups: list[tuple[Args, list[Record]]]) -> list[str]:
     """The first way of naming that tells the variants apart: by a few of their flags, or by their folders."""
 
     def by_flags(names: Sequence[str]) -> list[str]:

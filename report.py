@@ -124,13 +124,15 @@ def seeds_table(variants: Variants, flags: str) -> str:
 def evaluations(variants: Variants, every: list[Record]) -> Iterator[str]:
     """A table for each set of eval.py's flags. A lone run also shows those that training has since passed."""
     for flags in sorted({flags for run in every for flags in run.evaluations if run.current(flags) or len(every) == 1}):
-        note = (f"With {flags}." if flags else "As the run was set up.") + " Brackets are 95% intervals."
+        steps = sorted({run.evaluations[flags]["step"] for run in every if run.current(flags) or len(every) == 1})
+        note = f"With {flags}." if flags else "As the run was set up."
+        note += f" The weights are those of step {' or '.join(map(str, steps))}. Brackets are 95% intervals."
         if len(every) > 1:
             yield section("Evaluation", note) + seeds_table(variants, flags)
             continue
         report = every[0].evaluations[flags]
         if not every[0].current(flags):
-            note += f" It dates from step {report['step']}, and training has gone on since."
+            note += f" The log goes on to step {len(every[0].metrics)}."
         yield section("Evaluation", note) + episodes_table(report)
 
 
@@ -164,6 +166,8 @@ def body(variants: Variants) -> Iterator[str]:
     every: list[Record] = [run for seeds in variants.values() for run in seeds]
     bands = " A band spans the seeds." if len(every) > len(variants) else ""
     yield overview(variants, records.usual_flags(every))
+    for unknown in dict.fromkeys(runs.named(run.unknown) for run in every if run.unknown):
+        yield f"<p>Trained with settings that this nanomage lacks: {text(unknown)}.</p>"
     if any(run.args.stop_at_success for run in every):
         yield "<p>A success ends a meta-episode here, so later episodes' rewards are of those who failed before.</p>"
     if fade := max(run.args.fade_steps for run in every):
@@ -207,7 +211,7 @@ def write(folders: Sequence[Path], out: Path | None = None) -> Path:
     out = out or (folders[0] if len(folders) == 1 else Path()) / "report.html"
     variants, title = records.read(folders), text(", ".join(folder.resolve().name for folder in folders))
     require(
-        out.suffix in (".html", ".htm") and out.parent.is_dir(),
+        out.suffix in (".html", ".htm") and out.parent.is_dir() and not out.is_dir(),
         f"--out {out} must be an .html file in a folder that exists",
     )
     page = (
@@ -222,7 +226,7 @@ def write(folders: Sequence[Path], out: Path | None = None) -> Path:
 def main() -> None:
     with one_line():
         with cli.box_as_line():
-            args = tyro.cli(ReportArgs)
+            args = ReportArgs(**cli.typed(ReportArgs, vars(tyro.cli(ReportArgs)), "the command line"))
         require(args.runs, "give at least one run folder")
         require(available(), 'a report needs matplotlib: pip install ".[report]"')
         print(printable(f"The report is {write(args.runs, args.out)}"))

@@ -10,25 +10,27 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from copy import copy
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 import agent as agents
-import envs
 import population
+import runs
+from config import Args
 from envs import LIVE, WAIT, End, Episode, Game, Luck, advance
 from errors import require
 from generate import Reply, Request, Sampler, Sampling
 from population import Member, Rival, Task
 from rollout import MetaEpisode, Policy, meta_episode
+from runner import loading
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from prompts import Prompter
-    from train import Args
 
 Steps = Generator[Any, Any, Any]
 
@@ -92,22 +94,21 @@ def age(name: str) -> int:
     return int(name[5:] or 1) if name.startswith("self") else 0
 
 
-def admit_to_training(game: Game, policy: Policy, learner: agents.Learner, step: int) -> tuple[Game, Policy]:
-    """`admit`, after freezing the trained weights if it is time. As many snapshots are kept as the pool names."""
-    args = learner.args
-    count = max(map(age, population.rivals(game, args)), default=0)
-    if count and step % args.snapshot_every == 0:
-        now = {name: p.detach().to("cpu", copy=True) for name, p in agents.trained(learner.agent.model).items()}
-        learner.snapshots = [now, *learner.snapshots][:count]
-    return admit(game, policy, learner.agent, args, learner.snapshots)
+def snapshots_for(learner: agents.Learner, game: Game, step: int) -> list[dict[str, Tensor]]:
+    """The learner's, with a new one if it is time. As many are kept as the pool names."""
+    count = max(map(age, population.rivals(game, learner.args)), default=0)
+    if not count or step % learner.args.snapshot_every:
+        return learner.snapshots
+    now = {name: p.detach().to("cpu", copy=True) for name, p in agents.trained(learner.agent.model).items()}
+    return [now, *learner.snapshots][:count]
 
 
 @cache
-def saved(folder: Path, env: str, device: str) -> agents.Agent:
-    from train import resolve
+def saved(folder: Path, env: str, device: Any) -> agents.Agent:
+    import checkpoint
 
-    args = resolve({"env": env, "device": device, "pop_size": 1, "switch_at": 0}, folder, training=False)
-    return agents.load(str(folder / "model"), envs.load(args.env, args.levels, args.data), args)
+    args = replace(Args(**runs.read_settings(folder)[0]), env=env, device=device, switch_at=0)
+    return checkpoint.load_agent(folder, loading.load(args.env, args.levels, args.data, args.variants), args)
 
 
 def load(name: str, own: agents.Agent, args: Args, frozen: Sequence[dict[str, Tensor]]) -> agents.Agent:
@@ -126,7 +127,7 @@ def admit(
     """A game and a policy that serve the pool's rivals too, if it has any. With none `frozen`, `self` is `own`."""
     players, prompters = {"": policy}, {}
     for name in population.rivals(game, args):
-        model, prompter = load(name, own, args, frozen)
+        model, prompter, _ = load(name, own, args, frozen)
         players[name] = Sampler(model, Sampling(), args.cache_tokens)
         prompters[name] = prompter.but(episodes=args.episodes)
     if not prompters:

@@ -12,12 +12,11 @@ from collections.abc import Callable, Generator, Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from envs import Ask, End, Game, Luck, advance
-from errors import require
+from envs import Ask, End, Episode, Game, Luck, advance
 from generate import Reply, Request
 from population import Task
 from prefix import Ids, subtrees
-from prompts import BLANK_TOKENS, Prompter, Record, around_blank, read_action, result
+from prompts import BLANK_TOKENS, REFLECTION_FORM, Prompter, Record, answer_form, around_blank, read_action, result
 
 if TYPE_CHECKING:
     from chat import Chat
@@ -42,6 +41,10 @@ class Turn:
         """The first episode that this turn can affect."""
         return self.episode + (self.kind == "reflection")
 
+    def reject(self, cost: float) -> None:
+        if self.valid:
+            self.valid, self.penalty = False, self.penalty + cost
+
 
 @dataclass(slots=True)
 class MetaEpisode:
@@ -49,6 +52,7 @@ class MetaEpisode:
     rewards: list[float] = field(default_factory=list)
     successes: list[bool] = field(default_factory=list)
     turns: list[Turn] = field(default_factory=list)
+    deals: list[int] = field(default_factory=list)
     logs: list[Ids] = field(default_factory=list)  # of each episode, as the agent saw it
     lessons: list[Ids] = field(default_factory=list)  # what is remembered of each reflection
 
@@ -70,20 +74,21 @@ def meta_episode(
         if n and args.deal == "fresh":
             deal = task.later_deals[n - 1] if task.later_deals else member.deals[luck.below(len(member.deals))]
         episode, log = game.play(member.opponent, task.seat, deal, luck), []
-        seen = advance(episode, None)
+        reviewed: list[Ids] = []  # the log with each turn's board in it, for the reflection
+        seen = yield from own_turn(episode, None)
         while not isinstance(seen, End):
-            if not isinstance(seen, Ask):  # the opponent is a model too, and needs a reply
-                seen = advance(episode, (yield seen))
-                continue
             log.append(prompter.chat.encode(seen.text))
             turn = Turn("action", n, anchor=(seen.text, seen.view) if seen.anchor is None else seen.anchor)
             turn.prompt, turn.dropped = prompter.prompt(memory, n, log, seen)
             action, words = yield from act(turn, seen, prompter, seed + len(meta.turns))
             log[-1] += words
+            reviewed.append(prompter.board(seen) + log[-1])
             meta.turns.append(turn)
-            seen = advance(episode, action)
-        require(math.isfinite(seen.reward), f"--env {args.env} paid {seen.reward}: a reward must be finite")
+            seen = yield from own_turn(episode, action)
+            if seen.invalid:
+                turn.reject(args.invalid_cost)
         log.append(prompter.chat.encode(result(seen)))
+        meta.deals.append(deal)
         meta.logs.append(sum(log, ()))
         meta.rewards.append(float(seen.reward))
         meta.successes.append(bool(seen.success))
@@ -92,7 +97,7 @@ def meta_episode(
 
         if prompter.reflects and not lessons_given:
             turn = Turn("reflection", n)
-            turn.prompt, turn.dropped = prompter.prompt(memory, n, log, None)
+            turn.prompt, turn.dropped = prompter.prompt(memory, n, [*reviewed, log[-1]], None)
             meta.lessons.append((yield from reflect(turn, game, meta.logs[n], prompter, reflection_seed + n)))
             meta.turns.append(turn)
         if args.memory != "none":
@@ -101,16 +106,27 @@ def meta_episode(
     return meta
 
 
+def own_turn(episode: Episode, action: str | None) -> Generator[Request, Reply, Ask | End]:
+    """Move, and play on until the agent is asked again. An opponent that is a model too makes requests meanwhile."""
+    seen = advance(episode, action)
+    while not isinstance(seen, Ask | End):
+        seen = advance(episode, (yield seen))
+    return seen
+
+
 def act(turn: Turn, ask: Ask, prompter: Prompter, seed: int) -> Generator[Request, Reply, tuple[str | None, Ids]]:
     """The action, or None for an invalid one, and its tokens for the log."""
     chat = prompter.chat
     if prompter.think:
-        action = read_action((yield from think(turn, "action", prompter, seed)), ask)
+        action = read_action((yield from think(turn, "action", answer_form(ask), prompter, seed)), ask)
         if action is None:
-            turn.valid, turn.penalty = False, turn.penalty + prompter.args.invalid_cost
+            turn.reject(prompter.args.invalid_cost)
         return action, chat.encode(f" {action or 'make no valid move'}")
     if blank := around_blank(ask):
         ids = yield from few_words(turn, seed, BLANK_TOKENS, chat.stops(blank[1][:1]))
+        last = chat.decode(turn.reply.ids[len(ids) :])
+        if blank[1] and blank[1][0] in last and turn.reply.ids[-1] not in chat.special:
+            ids += chat.encode(last.partition(blank[1][0])[0].partition("\n")[0])  # as in `++]`, which is one token
         return chat.decode(ids).join(blank), chat.encode(f" {blank[0]}") + ids + chat.encode(blank[1])
     turn.choices = prompter.choices(tuple(ask.actions))
     turn.reply = yield Request(turn.prompt, seed, choices=turn.choices)
@@ -120,9 +136,9 @@ def act(turn: Turn, ask: Ask, prompter: Prompter, seed: int) -> Generator[Reques
 def reflect(turn: Turn, game: Game, log: Ids, prompter: Prompter, seed: int) -> Generator[Request, Reply, Ids]:
     """The tokens to remember."""
     if prompter.think:
-        text = yield from think(turn, "reflection", prompter, seed)
+        text = yield from think(turn, "reflection", REFLECTION_FORM, prompter, seed)
         if text is None:
-            turn.valid, turn.penalty = False, turn.penalty + prompter.args.invalid_cost
+            turn.reject(prompter.args.invalid_cost)
         return prompter.chat.encode(f" {text}") if text else ()
     if prompter.args.form:
         turn.choices = prompter.choices(tuple(game.FORM))
@@ -138,12 +154,12 @@ def few_words(turn: Turn, seed: int, limit: int, stop: frozenset[int]) -> Genera
     return turn.reply.ids[:-1] if turn.reply.ids[-1] in stop else turn.reply.ids
 
 
-def think(turn: Turn, tag: str, prompter: Prompter, seed: int) -> Generator[Request, Reply, str | None]:
+def think(turn: Turn, tag: str, form: str, prompter: Prompter, seed: int) -> Generator[Request, Reply, str | None]:
     """Free text, which costs nothing up to half its limit and `length_cost` at the limit."""
     limit = prompter.args.reply_tokens
     turn.reply = yield Request(turn.prompt, seed, limit, prompter.chat.eos)
     turn.penalty = prompter.args.length_cost * max(0.0, 2 * len(turn.reply.ids) / limit - 1)
-    return prompter.tagged(turn.reply.ids, tag)
+    return prompter.tagged(turn.reply.ids, tag, form)
 
 
 def drive(plays: list[Play], policy: Policy, cache_tokens: float = math.inf) -> list[MetaEpisode]:
@@ -160,21 +176,14 @@ def drive(plays: list[Play], policy: Policy, cache_tokens: float = math.inf) -> 
 
 
 def start_groups(game: Game, groups: list[list[Task]], prompter: Prompter, step: int, rng: random.Random) -> list[Play]:
-    """A meta-episode for each task of each group, not yet played.
-
-    With `--reflection-draws K`, reflections take their dice from K streams. Each is still a sample
-    of the policy, but meta-episodes with the same past and stream write the same one. They stay on
-    one branch of the tree, and their actions are compared with the reflection held equal.
-    """
+    """A meta-episode for each task of each group, not yet played. Each has its own dice."""
     args, plays = prompter.args, []
-    streams = [rng.getrandbits(62) for _ in range(args.reflection_draws)]
     with_history = round(len(groups) * (1 - step / args.fade_steps)) if args.fade_steps else 0
     for g, group in enumerate(groups):
         shown = prompter.but(memory="history") if g < with_history else prompter
-        for i, task in enumerate(group):
-            luck, seed, own = Luck(rng.getrandbits(62)), rng.getrandbits(62), rng.getrandbits(62)
-            dice = streams[i % len(streams)] if streams else own
-            plays.append(meta_episode(game, MetaEpisode(task), shown, luck, seed, dice))
+        for task in group:
+            luck, seed, reflection_seed = Luck(rng.getrandbits(62)), rng.getrandbits(62), rng.getrandbits(62)
+            plays.append(meta_episode(game, MetaEpisode(task), shown, luck, seed, reflection_seed))
     return plays
 
 

@@ -1,12 +1,13 @@
 """The run folder. A kill at any moment leaves the last whole checkpoint in place.
 
 config.json         every argument, and the format's version
+inputs.json         what the run depends on outside this folder
 metrics.jsonl       a line per step
 transcripts.jsonl   a sampled meta-episode per step
 model/, adapter/    for transformers and for peft
 state.pt            all that resuming needs, in one file so that one rename replaces it
 eval.json           the last evaluation
-evaluations/        the last one under each set of eval.py's flags
+evaluations/        every one, by its step and by eval.py's flags
 report.html         the page that report.py writes
 """
 
@@ -18,16 +19,18 @@ import shutil
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args, get_type_hints
 
 from filelock import FileLock, Timeout
 
 import cli
+from config import Args, Values
 from errors import UserError, require
+from runner import formats
 
-FORMAT = 1
 LOGS = ("metrics.jsonl", "transcripts.jsonl")
 
 
@@ -36,12 +39,19 @@ def check_unused(folder: Path) -> None:
     require(not used, f"--out {folder} is not empty: choose another folder, or continue a run there with --resume")
 
 
+def is_run(folder: Path) -> bool:
+    return (folder / "config.json").is_file() and (folder / "metrics.jsonl").is_file()
+
+
+def has_model(folder: Path) -> bool:
+    return all((folder / "model" / name).is_file() for name in ("model.safetensors", "config.json"))
+
+
 def check_has_model(folder: Path) -> None:
-    require((folder / "model").is_dir(), f"{folder} has no saved model yet: train it with --resume {folder}")
-
-
-def is_part_of_run(path: Path) -> bool:
-    return path.name in (*LOGS, "config.json", "eval.json", "state.pt") and (path.parent / "config.json").exists()
+    """Or a state to rebuild it from."""
+    if not has_model(folder) and not (folder / "state.pt").exists():
+        require(not whole_lines(folder / LOGS[0]), f"{folder} has lost both its model and its state.pt: restore either")
+        raise UserError(f"{folder} has no saved model yet: train it with --resume {folder}")
 
 
 def create(out: Path | None, stem: str) -> Path:
@@ -83,26 +93,35 @@ def replace(path: Path, write: Callable[[Path], object]) -> None:
     try:
         discard()
         write(draft)
-        files = sorted(draft.iterdir()) if draft.is_dir() else [draft]
+        files = sorted(file for file in draft.rglob("*") if file.is_file()) if draft.is_dir() else [draft]
         for file in files:
             with file.open("rb+") as handle:
                 os.fsync(handle.fileno())
-        for old, new in [(file, path / file.name) for file in files] if path.is_dir() else [(draft, path)]:
-            old.replace(new)
+        if draft.is_dir() and path.is_dir():
+            for file in files:
+                file.replace(path / file.relative_to(draft))
+        else:
+            draft.replace(path)
     finally:
         discard()
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
     """Strict JSON, in which a number that is not finite becomes null."""
-    return json.dumps(json.loads(json.dumps(value, default=str), parse_constant=lambda _: None), indent=indent)
+    loose = json.dumps(value, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))  # numpy's, or a path
+    return json.dumps(json.loads(loose, parse_constant=lambda _: None), indent=indent)
 
 
-def read_json(path: Path) -> Any:
+def parsed(text: bytes, path: Path) -> Any:
     try:
-        return json.loads(path.read_bytes())
+        return json.loads(text)
     except ValueError as error:
         raise UserError(f"{path} is not valid JSON: {error}") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    formats.check(record := parsed(path.read_bytes(), path), path)
+    return record
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -115,7 +134,7 @@ def append(path: Path, value: Any) -> None:
 
 
 def read_log(path: Path) -> list[Any]:
-    return [json.loads(line) for line in whole_lines(path)]
+    return [parsed(line, path) for line in whole_lines(path)]
 
 
 def minutes(metrics: list[dict[str, Any]]) -> float:
@@ -127,34 +146,51 @@ def whole_lines(path: Path) -> list[bytes]:
     return path.read_bytes().split(b"\n")[:-1] if path.exists() else []
 
 
-def write_evaluation(folder: Path, report: dict[str, Any]) -> None:
+def write_evaluation(folder: Path, report: dict[str, Any], by_training: bool) -> None:
+    """Each step and set of flags has its own file, and training's are never eval.py's. eval.json is a copy."""
+    whose = "training" if by_training else f"{zlib.crc32(report['flags'].encode()):08x}"
     (folder / "evaluations").mkdir(exist_ok=True)
-    write_json(folder / "evaluations" / f"{zlib.crc32(to_json(report['flags']).encode()):08x}.json", report)
-    write_json(folder / "eval.json", report)
+    with FileLock(folder / "evaluations/.lock"):  # training may be writing one too
+        write_json(folder / "evaluations" / f"step-{report['step']}-{whose}.json", report)
+        steps = [int(file.stem.split("-")[1]) for file in folder.glob("evaluations/step-*-training.json")]
+        if by_training or (report["step"] >= max(steps, default=0) and not report.get("changed")):
+            write_json(folder / "eval.json", report)
 
 
 def read_evaluations(folder: Path) -> dict[str, dict[str, Any]]:
-    """By the flags that they were made with, of which training's has none. If one names no `step`, eval.py made it."""
-    found = {}
-    for file in [*folder.glob("eval.json"), *sorted(folder.glob("evaluations/*.json"))]:
-        report = read_json(file)
-        found[report.get("flags", "" if "step" in report else "unrecorded flags")] = report
-    return found
+    """The latest under each set of flags. Training's has no flags, and wins a tie."""
+    files = [*folder.glob("eval.json"), *sorted(folder.glob("evaluations/*.json"))]
+    reports = [read_json(file) for file in files]
+    for file, report in zip(files, reports, strict=True):
+        formats.check_evaluation(report, file)
+    return {report["flags"]: report for report in sorted(reports, key=lambda report: report["step"])}
 
 
-def write_config(folder: Path, args: dict[str, Any]) -> None:
-    write_json(folder / "config.json", {"format": FORMAT} | args | {"out": folder, "resume": None})
+def write_config(folder: Path, args: Args) -> None:
+    write_json(folder / "config.json", {"format": formats.FORMAT} | asdict(args) | {"out": folder, "resume": None})
 
 
-def read_config(folder: Path) -> dict[str, Any]:
+def read_settings(folder: Path) -> tuple[Values, Values]:
+    """All of a run's settings; and apart from them, any flag or choice that a fork of nanomage has added."""
     path = folder / "config.json"
     require(path.is_file(), f"{folder} is not a run folder: it has no config.json")
-    config = read_json(path)
-    require(isinstance(config, dict) and "format" in config, f"{folder} is not a run folder: for a model, use --model")
-    version = config.pop("format")
-    require(version == FORMAT, f"{folder} has format {version!r}, and this nanomage reads format {FORMAT}: upgrade it")
-    return config
+    saved = read_json(path)
+    require("format" in saved, f"{folder} is not a run folder: for a model, use --model")
+    formats.check(saved, path, format=int)
+    version, hints = saved.pop("format"), get_type_hints(Args)
+    newest = formats.FORMAT
+    require(1 <= version <= newest, f"{folder} has format {version}, and this nanomage reads 1 to {newest}: upgrade it")
+    unknown = {name: x for name, x in saved.items() if name not in hints or is_new_choice(x, hints[name])}
+    known = asdict(Args()) | cli.typed(Args, {name: x for name, x in saved.items() if name not in unknown}, path)
+    if version == 1:
+        return formats.from_format_1(known), {name: x for name, x in unknown.items() if name != "reflection_draws"}
+    return known, unknown
 
 
-def read_settings(folder: Path, kind: type) -> dict[str, Any]:
-    return cli.typed(kind, read_config(folder), folder / "config.json")
+def is_new_choice(value: Any, hint: Any) -> bool:
+    choices = [x for part in get_args(hint) for x in (part, *get_args(part)) if isinstance(x, str)]
+    return bool(choices) and isinstance(value, str) and value not in choices
+
+
+def named(settings: Values) -> str:
+    return ", ".join(f"{cli.flag(name)} {to_json(value)}" for name, value in settings.items())

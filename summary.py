@@ -3,48 +3,59 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import envs
 import population
 from errors import printable
-from intervals import cell, estimate
+from intervals import cell, estimate, merged
 from population import Member, Task
 
 if TYPE_CHECKING:
+    from config import Args
     from rollout import MetaEpisode
-    from train import Args
 
     Weighted = list[tuple[MetaEpisode, float]]
 
 
-def figures(results: Weighted, exact: bool, episodes: int) -> dict[str, Any]:
-    def by_episode(value: Callable[[MetaEpisode, int], float]) -> list[list[tuple[float, float]]]:
-        return [[(value(meta, n), w) for meta, w in results if n < len(meta.rewards)] for n in range(episodes)]
+def figures(results: Weighted, exact: bool, episodes: int, by_task: bool = False) -> dict[str, Any]:
+    """Each series with its intervals. `by_task`, the plays of one task count as one sample, since they are alike."""
 
-    series: dict[str, list[list[tuple[float, float]]]] = {
-        "reward_by_episode": by_episode(lambda meta, n: meta.rewards[n]),
-        "pass_at": [[(any(meta.successes[: n + 1]), w) for meta, w in results] for n in range(episodes)],
-        "success_by_episode": by_episode(lambda meta, n: meta.successes[n]),
-        "lost_by_episode": by_episode(lambda meta, n: meta.rewards[n] < 0 and not meta.successes[n]),
+    def task_of(meta: MetaEpisode, n: int) -> Hashable:
+        return meta.task.member.name, meta.task.seat, meta.deals[min(n, len(meta.deals) - 1)]
+
+    def column(value: Callable[[MetaEpisode, int], float], n: int, everyone: bool) -> list[tuple[float, float]]:
+        samples: dict[Hashable, list[tuple[float, float]]] = {}
+        for i, (meta, weight) in enumerate(results):
+            if everyone or n < len(meta.rewards):
+                samples.setdefault(task_of(meta, n) if by_task else i, []).append((value(meta, n), weight))
+        return [merged(own) for own in samples.values()]
+
+    series: dict[str, Callable[[MetaEpisode, int], float]] = {
+        "reward_by_episode": lambda meta, n: meta.rewards[n],
+        "pass_at": lambda meta, n: any(meta.successes[: n + 1]),
+        "success_by_episode": lambda meta, n: meta.successes[n],
+        "lost_by_episode": lambda meta, n: meta.rewards[n] < 0 and not meta.successes[n],
     }
-    report: dict[str, Any] = {"meta_episodes": len(results)}
-    for name, columns in series.items():
-        pairs = [estimate(column, exact, share=name != "reward_by_episode") for column in columns]
+    report: dict[str, Any] = {"meta_episodes": len(results), "tasks": len({task_of(meta, 0) for meta, _ in results})}
+    for name, value in series.items():
+        columns = [column(value, n, everyone=name == "pass_at") for n in range(episodes)]
+        pairs = [estimate(each, exact, share=name != "reward_by_episode") for each in columns]
         report |= {name: [mean for mean, _ in pairs], f"{name}_ci": [interval for _, interval in pairs]}
     return report
 
 
 def summarise(results: Weighted, exact: bool, game: envs.Game, pool: list[Member], args: Args) -> dict[str, Any]:
     seats = population.seats(game, args.seat)
+    # Held-out deals stand for others like them. Any other game's tasks are all that there are.
+    of_part = partial(figures, exact=exact, episodes=args.episodes, by_task=game.holds_out_deals)
 
     def with_seats(part: Weighted) -> dict[str, Any]:
         by_seat = grouped(part, lambda task: task.seat)
-        return figures(part, exact, args.episodes) | {
-            "by_seat": {
-                ("first", "second")[seat]: figures(by_seat.get(seat, []), exact, args.episodes) for seat in seats
-            }
+        return of_part(part) | {
+            "by_seat": {("first", "second")[seat]: of_part(by_seat.get(seat, [])) for seat in seats}
         }
 
     by_member = grouped(results, lambda task: task.member.name)
@@ -74,6 +85,11 @@ def grouped(results: Weighted, key: Callable[[Task], Any]) -> dict[Any, Weighted
     return parts
 
 
+def which_step(report: dict[str, Any]) -> str:
+    ahead = report.get("logged_steps", 0) > report["step"]
+    return f"At step {report['step']}" + (f" (the log goes on to step {report['logged_steps']})" if ahead else "")
+
+
 def table(report: dict[str, Any]) -> str:
     def cells(part: dict[str, Any]) -> list[str]:
         rewards = zip(part["reward_by_episode"], part["reward_by_episode_ci"], strict=True)
@@ -81,11 +97,11 @@ def table(report: dict[str, Any]) -> str:
         return [cell(*pair, "+.3f") for pair in rewards] + [cell(*pair, ".0%") for pair in passes]
 
     numbers = range(1, len(report["pass_at"]) + 1)
-    blocks = []
+    blocks = [which_step(report)] if "step" in report else []
     for title, part in [("pool", report), ("held out", report.get("held_out"))]:
         if not part:
             continue
-        rows = [[title, *(f"{report['unit']} {n}" for n in numbers), *(f"Pass@{n}" for n in numbers)]]
+        rows = [[title, *(printable(f"{report['unit']} {n}") for n in numbers), *(f"Pass@{n}" for n in numbers)]]
         rows += [[printable(name), *cells(own)] for name, own in part["by_opponent"].items()]
         if "second" in part["by_seat"]:
             rows += [[f"{seat} seat", *cells(own)] for seat, own in part["by_seat"].items()]
@@ -93,10 +109,11 @@ def table(report: dict[str, Any]) -> str:
         rows += [[f"reflections {how}", *cells(part[how])] for how in ("blanked", "swapped") if part.get(how)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
-        how = "exact" if part["exact"] else f"{part['meta_episodes']} meta-episodes, 95% intervals"
+        sampled = f"{part['meta_episodes']} meta-episodes on {part['tasks']} tasks, 95% intervals"
+        how = "exact" if part["exact"] else sampled
         notes = [f"temperature {report['temperature']:g}, {how}"]
         notes += [f"{part['split']} deals"] if part.get("split") else []
-        notes += [f"{name} {value:+.4f}" for name, value in part["yardsticks"].items()]
+        notes += [printable(f"{name} {value:+.4f}") for name, value in part["yardsticks"].items()]
         notes += ["optimal too large to compute"] if part["yardsticks"].keys() == {"memoryless"} else []
         notes += [f"headroom gained {part['headroom']:.0%}"] if part["headroom"] is not None else []
         notes += [f"valid actions {part['valid_actions']:.0%}"] if part["valid_actions"] < 1 else []

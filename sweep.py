@@ -23,8 +23,10 @@ import eval as evaluation
 import plan
 import runs
 import train
+from config import Resolved
 from errors import UserError, one_line, printable, require
 from plan import Experiment, Run
+from runner import signals
 
 if TYPE_CHECKING:
     from multiprocessing.synchronize import Event
@@ -72,7 +74,7 @@ def for_table(run: Run, experiment: Experiment) -> Report | None:
 
 def finish(run: Run, experiment: Experiment) -> None:
     if not finished(run):
-        train.train(replace(run.args, resume=run.folder), quiet=True)
+        train.train(Resolved(replace(run.args, resume=run.folder), {}, set()), quiet=True)
     if not result(run, experiment):
         evaluation.run({"device": run.args.device} | plan.eval_flags(experiment.eval) | {"run": run.folder})
         print(f"finished {printable(str(run.folder))}", file=sys.stderr, flush=True)
@@ -105,9 +107,13 @@ def run_all(jobs: Jobs, workers: int) -> None:
     for process in helpers:
         process.start()
     try:
-        work(jobs, workers, stop)
+        with signals.as_ctrl_c():
+            work(jobs, workers, stop)
     except KeyboardInterrupt:
-        print("Stopped. Run the same command to go on.", file=sys.stderr)
+        for process in helpers:
+            process.terminate()  # each saves its run, as at Ctrl-C
+        with suppress(OSError):  # the terminal may be gone
+            print("Stopped. Run the same command to go on.", file=sys.stderr)
         raise
     finally:
         stop.set()
@@ -121,7 +127,8 @@ def main() -> None:
         with plan.at("before --, where sweep.py's own flags go"):
             args, flags = SweepArgs(**cli.given(SweepArgs, sys.argv[1:split])), sys.argv[split + 1 :]
         require((args.plan is None) == (len(args.vary) > 1), "give either --plan FILE or --vary FLAG VALUE ...")
-        cli.check_range(args, "seeds jobs", 1)
+        cli.check_range(args, "seeds", 1, plan.MOST_SEEDS)
+        cli.check_range(args, "jobs", 1, 256)
         experiments = plan.read(args.plan) if args.plan else plan.varying(args.vary[0], args.vary[1:])
         for name, each in experiments.items():
             experiments[name] = replace(each, flags=f"{each.flags} {shlex.join(flags)}", seeds=args.seeds or each.seeds)
@@ -141,7 +148,8 @@ def main() -> None:
         for name, variants in tables.items():
             each = experiments[name]
             reports = {variant: [for_table(run, each) for run in own] for variant, own in variants.items()}
-            print(f"## {printable(name)}\n\n{comparison.table(reports, each.measures)}\n")
+            tests = [own[0].test for own in variants.values()]
+            print(f"## {printable(name)}\n\n{comparison.table(reports, each.measures, tests)}\n")
         print(f"For charts, give report.py {printable(str(out))}, or one experiment's folder in it", file=sys.stderr)
 
 

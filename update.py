@@ -19,7 +19,7 @@ from prefix import shared_length, subtrees
 from rollout import Turn
 
 if TYPE_CHECKING:
-    from train import Args
+    from config import Args
 
 
 def make_optimizer(model: Transformer, args: Args) -> torch.optim.Optimizer:
@@ -73,10 +73,8 @@ def accumulate(
 ) -> Counter[str]:
     """Leave the gradient of the turns' mean token loss in the model, however the work is split."""
     count = max(1, sum(len(decisions(turn)) for turn in turns))
-    always = args.needs_reference or args.entropy or (explore and args.style == "think")
-    useful = [turn for turn in turns if always or turn.advantage or (explore and turn.choices)]
-    useful.sort(key=context)
-    parts = [useful[part] for part in subtrees([context(turn) for turn in useful], token_budget(model, args))]
+    turns = sorted(turns, key=context)  # all count, even with no advantage, since the loss has other terms
+    parts = [turns[part] for part in subtrees([context(turn) for turn in turns], token_budget(model, args))]
     sums: Counter[str] = Counter()
     for part in distributed.share_evenly(parts):
         sums.update(backward(model, reference, part, args, explore, clip, count))
@@ -106,8 +104,9 @@ def update(
             norm = distributed.gradient_norm(model)
             if math.isfinite(norm):
                 norms.append(norm)
-                # The fused step divides by this as it reads each gradient, which saves a pass over them.
-                optimizer.grad_scale = torch.tensor(max(1.0, norm / args.grad_norm), device=model.device)  # type: ignore[attr-defined]
+                if norm > args.grad_norm:
+                    for gradient in (p.grad for p in model.parameters() if p.grad is not None):
+                        gradient.mul_(args.grad_norm / norm)
                 optimizer.step()
             model.zero_grad()
     sums = distributed.add_up(sums)

@@ -11,8 +11,10 @@ from harness import Job, serve
 
 import agent as agents
 import envs
+import flags
 import train
 from games import webshop
+from runner import loading
 
 
 def timed(play: Callable[..., envs.Episode], seconds: list[float], *task: Any) -> envs.Episode:
@@ -39,8 +41,8 @@ def searches(folder: Path) -> Job:
 def measure(job: Job) -> Job:
     rows = []
     for env in ("poker", "tictactoe", "sokoban", "minesweeper", *job["folders"]):
-        args = train.resolve({"env": env, "model": job["model"], "data": job["folders"].get(env)})
-        game = envs.load(args.env, args.levels, args.data)
+        args = flags.for_new_run({"env": env, "model": job["model"], "data": job["folders"].get(env)}).args
+        game = loading.load(args.env, args.levels, args.data, args.variants)
         agent = agents.load(args.model, game, args, training=True)
         seconds: list[float] = []
         with patch.object(game, "play", partial(timed, game.play, seconds)):

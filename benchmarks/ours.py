@@ -10,18 +10,17 @@ import torch
 from harness import Job, now, serve, time_generation
 
 import agent as agents
-import envs
+import flags
 import loss
 import rollout
 import train
 from generate import Request, Sampler, Sampling
 from model import Transformer
+from runner import loading
 
-POKER = envs.load("poker")
-# The entropy bonus keeps every turn in the update, so that ours skips nothing that the peer computes.
+POKER = loading.load("poker")
 STEPS: dict[str, dict[str, Any]] = {
     "step-short": {},
-    "step-short-own-draws": {"reflection_draws": 0},
     "step-long": {"style": "think", "reply_tokens": 256, "episodes": 2, "groups": 2, "group_size": 8, "entropy": 0.001},
 }
 
@@ -46,7 +45,7 @@ def matmul_rate(net: Transformer) -> float:
 
 
 def steps(job: Job) -> Job:
-    args = train.resolve({"model": job["model"]} | STEPS[job["row"]])
+    args = flags.for_new_run({"model": job["model"]} | STEPS[job["row"]]).args
     agent = agents.load(args.model, POKER, args, training=True)
     net, learner = agent.model, agents.make_learner(agent, args)
     played, drive, lay_out = [], rollout.drive, loss.lay_out
@@ -63,7 +62,7 @@ def steps(job: Job) -> Job:
         return tree, spans, chunks
 
     # An untrained model hardly explores, which makes its tree small. Leave those steps out of the timing.
-    warm_up = [replace(args, reflection_draws=1)] * 3 if args.style == "choose" else [replace(args, reply_tokens=8)]
+    warm_up = [args] * 3 if args.style == "choose" else [replace(args, reply_tokens=8)]
     rows = []
     with patch("rollout.drive", recording_drive), patch("loss.lay_out", recording_lay_out):
         for step, settings in enumerate(warm_up + [args] * job["repeats"]):
@@ -90,7 +89,7 @@ def steps(job: Job) -> Job:
 
 
 def generation(job: Job) -> Job:
-    args = train.resolve({"model": job["model"]})
+    args = flags.for_new_run({"model": job["model"]}).args
     net, rng = agents.load(args.model, POKER, args).model, random.Random(0)
     group = 8 if job["row"] == "generate" else 1
     distinct = [rng.choices(range(net.vocab // 10, net.vocab), k=512) for _ in range(64 // group)]
@@ -113,9 +112,9 @@ def generation(job: Job) -> Job:
 def scaling(job: Job) -> Job:
     """A small step, then ten times its batch, its episodes and its rules. No tokens are shared by luck."""
     base = {"model": job["model"], "groups": 2, "group_size": 4, "episodes": 2, "memory_size": 20, "lr": 0.0}
-    base |= {"reflection_draws": 0, "entropy": 0.001}
-    agent = agents.load(job["model"], POKER, train.resolve(base), training=True)
-    learner, head = agents.make_learner(agent, train.resolve(base)), agent.prompter.head
+    base |= {"entropy": 0.001}
+    agent = agents.load(job["model"], POKER, flags.for_new_run(base).args, training=True)
+    learner, head = agents.make_learner(agent, flags.for_new_run(base).args), agent.prompter.head
     rows: list[Job] = []
     for name, change, rules in [
         ("base", {}, 1),
@@ -123,7 +122,7 @@ def scaling(job: Job) -> Job:
         ("episodes", {"episodes": 20}, 1),
         ("prompt", {}, 10),
     ]:
-        learner.args = agent.prompter.args = train.resolve(base | change)
+        learner.args = agent.prompter.args = flags.for_new_run(base | change).args
         agent.prompter.head = head * rules
         runs = [train.train_step(learner, 0)[0] for _ in range(job["repeats"] + (not rows))]
         seconds = median(run["seconds"] for run in runs[-job["repeats"] :])

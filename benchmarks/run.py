@@ -20,10 +20,10 @@ HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent))
 
 import cli  # noqa: E402
+from config import Args  # noqa: E402
 from errors import one_line, require  # noqa: E402
-from train import Args  # noqa: E402
 
-Row = Literal["step-short", "step-long", "generate", "generate-unshared", "step-short-own-draws", "scaling", "games"]
+Row = Literal["step-short", "step-long", "generate", "generate-unshared", "scaling", "games"]
 
 
 @dataclass(frozen=True)

@@ -5,21 +5,21 @@ from collections.abc import Iterator
 
 import advantage
 import agent
-import envs
+import flags
 import loss
 import population
 import rollout
-import train
 from generate import Sampler, Sampling
+from runner import loading
 
 FLAGS = {"model": "tiny", "form": True, "groups": 1, "group_size": 2, "seat": "first", "opponents": ("intermediate",)}
-FLAGS |= {"reflection_draws": 0, "explore": 0.0, "rescale": False, "device": "cpu"}
+FLAGS |= {"returns": "paper", "explore": 0.0, "rescale": False, "device": "cpu"}
 SEED = 14  # one on which the two meta-episodes differ
 
 
 def stages() -> Iterator[str]:
-    args, game, rng = train.resolve(FLAGS), envs.load("poker"), random.Random(SEED)
-    model, prompter = agent.load("tiny", game, args, training=True)
+    args, game, rng = flags.for_new_run(FLAGS).args, loading.load("poker"), random.Random(SEED)
+    model, prompter, _ = agent.load("tiny", game, args, training=True)
     plays = rollout.start_groups(game, population.draw_groups(game, args, rng), prompter, 0, rng)
     group, decode = rollout.drive(plays, Sampler(model, Sampling(), args.cache_tokens)), prompter.chat.decode
     named = dict(zip("AB", group, strict=True))

@@ -34,6 +34,11 @@ DEFAULTS: dict[str, Any] = {"groups": 4, "group_size": 4, "minibatch": 96, "toke
 DEFAULTS |= {"memory": "reflections", "reflection_tokens": 4, "stop_at_success": True, "eval_tasks": 48}
 DEFAULTS |= {"returns": "cumulative", "gamma_traj": 0.2, "anchor": "across", "eval_temperature": 0.7}
 PAPER = {"groups": 8, "reply_tokens": 1024, "success_only": True, "reward_scale": 10.0, "length_cost": 0.0, "kl": 0.0}
+PAPER_RULES = (
+    "Do a household task in ten turns. Go to a place to see what is there, and open it if it is closed. You can carry "
+    "one thing. Clean it at a sinkbasin, heat it with a microwave, cool it with a fridge, or look at it by using a "
+    "lamp. You have several tries, and play stops at your first success, so any earlier try below has failed."
+)
 
 GET_DATA = "run alfworld-download, then give its folder as --data or ALFWORLD_DATA"
 
@@ -82,7 +87,9 @@ def from_data(folder: Path | None) -> dict[str, Any]:
     require(games(root), f"{root} has no ALFWorld games: {GET_DATA}")
     seen = {kind: Tasks(root, kind, False) for kind in TYPES}
     unseen = {f"unseen-{kind}": Tasks(root, kind, True) for kind in TYPES}
-    return {"OPPONENTS": seen | unseen, "HELD_OUT": tuple(unseen)}
+    counts = {kind: max(1, len(deals(tasks, "train"))) for kind, tasks in seen.items()}
+    paper = {"RULES": PAPER_RULES, "WEIGHTS": counts}  # each game is as likely as the next, whatever its type
+    return {"OPPONENTS": seen | unseen, "HELD_OUT": tuple(unseen), "FILES": games(root), "VARIANTS": {"paper": paper}}
 
 
 def play(tasks: Tasks, seat: int, deal: int, luck: Luck) -> Episode:

@@ -19,11 +19,18 @@ HELD_OUT = ("4-mines", "5-mines")
 deals = seeds
 
 DEFAULTS = {"groups": 4, "group_size": 4, "minibatch": 64, "reflection_tokens": 4, "eval_tasks": 96}
-TINY = {"memory": "history", "groups": 32, "minibatch": 400, "steps": 1000, "decay_steps": 1000, "eval_tasks": 1024}
+TINY = {"memory": "history", "groups": 32, "minibatch": 400, "steps": 1000, "eval_tasks": 1024}
 # Boards seldom meet again, so an anchor has no baseline; and a steep discount blames a loss on the click that hit.
 TINY |= {"estimator": "reinforce", "returns": "cumulative", "success_only": True, "gamma_step": 0.5}
 TINY |= {"lr": 1.5e-3, "explore": 0.02}
 PAPER = {"length_cost": 0.0, "kl": 0.0}
+PAPER_RULES = (
+    "Play Minesweeper on a 6x6 board with hidden mines. A covered cell is shown as ?, and an open one as the number of "
+    "mines among its eight neighbours; 2,5=1 means that row 2, column 5 opened with a 1. In each of seven turns, name "
+    "a covered cell as row,column. A 0 opens its neighbours too, and a mine ends the try. Open all but the mines to "
+    "win. You have several tries on one board, and play stops at your first win, so any earlier try below has failed."
+)
+VARIANTS = {"paper": {"RULES": PAPER_RULES}}
 
 PLACES = list(product(range(1, SIZE + 1), repeat=2))
 CELLS = {f"{row},{column}": cell for cell, (row, column) in enumerate(PLACES)}

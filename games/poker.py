@@ -6,6 +6,7 @@ bet, then of calling when it faces one. `0,0,1/0,0,1` puts a chip in only with t
 
 import random
 from collections.abc import Iterator
+from functools import partial
 from itertools import permutations
 
 import numpy as np
@@ -20,12 +21,13 @@ RULES = (
 )
 UNIT = "chips"
 SEATS = 2
+TURNS = 6  # for each player, which only one who is asked again can use up
 CARDS = ("Jack", "Queen", "King")
 HANDS = tuple(permutations(range(3), 2))  # the agent's card, the opponent's
 DEALS = len(HANDS)
 # With fresh deals the signal is faint, so the tiny model takes larger batches and smaller steps.
 TINY_FRESH = {"memory": "history", "groups": 192, "gamma_step": 1.0, "explore": 0.15, "explore_floor": 0.15}
-TINY_FRESH |= {"lr": 7e-4, "lr_floor": 0.1, "betas": (0.9, 0.99), "steps": 250, "decay_steps": 250}
+TINY_FRESH |= {"lr": 7e-4, "lr_floor": 0.1, "betas": (0.9, 0.99), "steps": 250}
 PAPER = {"opponents": ("conservative", "aggressive", "intermediate"), "weights": (0.3, 0.3, 0.4), "reward_scale": 5.0}
 
 # Every way that a hand can go from the opponent's first move on. The model must pick the one that it saw.
@@ -102,27 +104,46 @@ def chance_of_chip(rival: Opponent, moves: str, card: int) -> float:
     return rival[len(moves) % 2][card + 3 * ("b" in moves)]
 
 
-def play(opponent: Opponent, seat: int, deal: int, luck: Luck) -> Episode:
-    """The log of a hand reads: `Queen: you check, he bets, you call, he shows King.`"""
-    (mine, his), moves = HANDS[deal], ""
+def play(opponent: Opponent, seat: int, deal: int, luck: Luck, ask_again: bool = False) -> Episode:
+    """The log of a hand reads: `Queen: you check, he bets, you call, he shows King.`
+
+    An invalid action checks or folds, unless the player is to be asked again.
+    """
+    (mine, his), moves, turns = HANDS[deal], "", [0, 0]
     news = f" {CARDS[mine]}:"
     while not is_over(moves):
         actions, comma = ("fold", "call") if "b" in moves else ("check", "bet"), "," if moves else ""
-        if len(moves) % 2 == seat:
+        mover = len(moves) % 2
+        if turns[mover] == TURNS:
+            return End(f"{news}, and the hand is void.", 0, False)
+        turns[mover] += 1
+        if mover == seat:
             action = yield Ask(f"{news}{comma} you", actions, (mine, moves))
-            chip, news = action == actions[1], ""  # an invalid action checks or folds
+            news = ""
+        elif opponent is LIVE:
+            action = yield WAIT
         else:
-            if opponent is LIVE:
-                chip = (yield WAIT) == actions[1]
-            else:
-                odds = chance_of_chip(opponent, moves, his)
-                chip = luck.pick((1 - odds, odds)) == 1
+            odds = chance_of_chip(opponent, moves, his)
+            action = actions[luck.pick((1 - odds, odds))]
+        if action is None and ask_again:
+            continue
+        chip = action == actions[1]
+        if mover != seat:
             news += f"{comma} he {actions[chip]}s"
         moves += "pb"[chip]
     if not moves.endswith("bp"):
         news += f" with {CARDS[his]}" if news else f", he shows {CARDS[his]}"
     reward = chips(moves, seat, mine, his)
     return End(news + ".", reward, reward > 0)
+
+
+PAPER_RULES = (
+    "Play Kuhn poker against one opponent. The deck is a Jack, a Queen and a King, from lowest to highest. Each player "
+    "antes 1 chip and is dealt one hidden card. A player who faces no bet may check, or bet 1 chip. One who faces a "
+    "bet may fold, and lose the ante, or call with 1 chip. After a call or two checks, the higher card wins the pot. "
+    "You have several tries, and play stops at your first win, so any earlier try below has failed."
+)
+VARIANTS = {"paper": {"RULES": PAPER_RULES, "play": partial(play, ask_again=True)}}
 
 
 # Yardsticks, for evaluation only ------------------------------------------------------------------

@@ -8,7 +8,7 @@ import random
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from itertools import groupby, islice, product
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,7 +32,7 @@ DEFAULTS: dict[str, Any] = {
     "reflection_tokens": 4,
 }
 DEFAULTS |= {"eval_tasks": 32, "eval_temperature": 0.7}
-TINY = {"memory": "history", "groups": 32, "minibatch": 400, "steps": 1600, "decay_steps": 1600, "eval_tasks": 1024}
+TINY = {"memory": "history", "groups": 32, "minibatch": 400, "steps": 1600, "eval_tasks": 1024}
 TINY |= {
     "returns": "cumulative",
     "gamma_traj": 0.2,
@@ -76,7 +76,7 @@ def step(floor: Cells, boxes: Cells, player: Cell, move: Cell) -> tuple[Cells, C
     return boxes, player
 
 
-def play(rooms: Rooms, seat: int, deal: int, luck: Luck) -> Episode:
+def play(rooms: Rooms, seat: int, deal: int, luck: Luck, hint: str = "") -> Episode:
     floor, targets, boxes, player = read(rooms.file)[deal] if rooms.file else generate(rooms.boxes, deal, rooms.easy)
     moves, placed = 0, len(boxes & targets)
 
@@ -85,7 +85,7 @@ def play(rooms: Rooms, seat: int, deal: int, luck: Luck) -> Episode:
         return End(".", reward, bonus > 0, picture=draw(Room(floor, targets, boxes, player)))
 
     for _ in range(TURNS):
-        action = yield ask(Room(floor, targets, boxes, player))
+        action = yield ask(Room(floor, targets, boxes, player))._replace(hint=hint)
         for move in (action or "none").split():  # an invalid action costs one move
             boxes, player = step(floor, boxes, player, MOVES.get(move, 0))
             moves += 1
@@ -169,6 +169,8 @@ def generate(boxes: int, deal: int, easy: bool = False) -> Room:
 def from_levels(file: Path | None) -> dict[str, Any]:
     if file is None:
         return {}
+    for cached in (read, deals):  # the file may have been edited since this process last read it
+        cached.cache_clear()
     counts = sorted(Counter(len(room.boxes) for room in read(file)).items())
     return {
         "OPPONENTS": {f"{boxes}-box": Rooms(boxes, file) for boxes, _ in counts},
@@ -178,12 +180,30 @@ def from_levels(file: Path | None) -> dict[str, Any]:
 
 
 @cache
-def deals(rooms: Rooms, split: Split) -> Sequence[int]:
-    """Of a file's levels with this many boxes, the second is held out, and every eighth after it."""
+def deals(rooms: Rooms, split: Split, by_place: bool = False) -> Sequence[int]:
+    """About one in eight of a file's levels is held out, by its content, unless that leaves none to train on."""
     if rooms.file is None:
         return seeds(rooms, split) if split == "train" or not rooms.easy else ()
-    own = [i for i, room in enumerate(read(rooms.file)) if len(room.boxes) == rooms.boxes]
-    return tuple(deal for i, deal in enumerate(own) if split == "all" or (i % 8 == 1) == (split == "test"))
+    levels = read(rooms.file)
+    own = [i for i, room in enumerate(levels) if len(room.boxes) == rooms.boxes]
+    held_out = {i for i, room in enumerate(levels) if belongs(draw(room), 1)}
+    if by_place:  # as in runs of format 1
+        held_out = set(own[1::8])
+    elif len(held_out) == len(levels):
+        held_out = set()
+    return tuple(i for i in own if split == "all" or (i in held_out) == (split == "test"))
+
+
+PAPER_RULES = (
+    "Play Sokoban: push every box onto a target. You move up, down, left or right, and walking into a box pushes it "
+    "one cell, unless a wall or another box is behind it. You cannot pull, so a box in a corner is stuck. You have "
+    "seven turns of up to three moves each. "
+    "You have several tries in one room, and play stops when you solve it, so any earlier try below has failed."
+)
+VARIANTS = {
+    "paper": {"RULES": PAPER_RULES, "play": partial(play, hint="one to three moves, such as up up left,")},
+    "split by place": {"deals": partial(deals, by_place=True)},
+}
 
 
 @cache
@@ -191,6 +211,7 @@ def read(file: Path) -> list[Room]:
     """A collection's distinct levels."""
     require(file.is_file(), f"--levels {file} is not a file")
     text = file.read_text("utf-8-sig", "replace").rstrip("\x1a")
+    require("<SokobanLevels" not in text, f"--levels {file} is XML (.slc), which is not read: save it as plain text")
     lines = [(number, line.partition(";")[0].rstrip().expandtabs()) for number, line in enumerate(text.split("\n"), 1)]
     for number, line in lines:
         counted = re.fullmatch(r"[\d#@+$*.\s_|-]*", line) and re.search(r"\d#", line) and set(line) & set("@+")

@@ -26,12 +26,19 @@ VALIDATION = ("mcts-30", "417053286", "284617053", "573186420")
 WEIGHTS = {"mcts-100": 7}  # half of the default pool
 
 DEFAULTS = {"groups": 4, "group_size": 8, "minibatch": 128, "reflection_tokens": 4, "eval_tasks": 64}
-TINY = {"memory": "history", "groups": 8, "group_size": 32, "minibatch": 400, "steps": 500, "decay_steps": 500}
+TINY = {"memory": "history", "groups": 8, "group_size": 32, "minibatch": 400, "steps": 500}
 # The entropy bonus keeps near-equal openings in play until the corner is found. That takes exact play in every game,
 # which is learned several times sooner when each is paid its own reward.
 TINY |= {"entropy": 0.25, "explore": 0.08, "returns": "cumulative", "gamma_traj": 0.2, "anchor": "across"}
 TINY |= {"lr": 2e-3, "eval_tasks": 1024}
 PAPER = {"reply_tokens": 3072}
+PAPER_RULES = (
+    "Play tic-tac-toe against one opponent on a 3x3 board. X moves first, and the players take turns to mark a free "
+    "cell, shown as _. Name a cell as row,column from 1,1 at the top left to 3,3. Three marks in a row, a column or "
+    "a diagonal win, and a full board without them is a draw. O=2,2 means that O took that cell. "
+    "You have several tries, and play stops at your first win, so any earlier try below has failed."
+)
+VARIANTS = {"paper": {"RULES": PAPER_RULES}}
 
 # A position is the cells of the player to move and those of the other, as two sets of bits.
 LINES = (0o007, 0o070, 0o700, 0o111, 0o222, 0o444, 0o421, 0o124)

@@ -26,14 +26,26 @@ RULES = (
 UNIT = "score"
 TURNS, KEPT, PER_PAGE, TITLE_WORDS = 12, 50, 10, 8
 
-DEFAULTS: dict[str, Any] = {"groups": 3, "group_size": 3, "minibatch": 48, "steps": 12, "decay_steps": 14}
+DEFAULTS: dict[str, Any] = {"groups": 3, "group_size": 3, "minibatch": 48, "steps": 12}
 DEFAULTS |= {"memory": "reflections", "reflection_tokens": 4, "stop_at_success": True, "eval_tasks": 32}
 DEFAULTS |= {"returns": "cumulative", "gamma_traj": 0.2, "gamma_step": 0.8, "anchor": "across", "explore": 0.05}
 DEFAULTS |= {"token_budget": 2048}
 PAPER = {"groups": 8, "prompt_tokens": 8192, "reply_tokens": 1024, "success_only": True, "reward_scale": 10.0}
 PAPER |= {"length_cost": 0.0, "kl": 0.0}
 
-GET_DATA = "give --data a folder with items_shuffle*.json and items_ins_v2*.json, from github.com/princeton-nlp/WebShop"
+PAPER_RULES = (
+    "You are in a web shop, and must buy what the instruction asks for within twelve turns. On the search page, the "
+    "action is search[your words]. On any other, it is click[a button in brackets]: a product's number opens its "
+    "page, where you click each option that is asked for, and then buy now. "
+    "You have several tries, and play stops when you buy the right thing, so any earlier try below has failed."
+)
+VARIANTS = {"paper": {"RULES": PAPER_RULES}}
+
+GET_DATA = (
+    "give --data a folder with items_shuffle_1000.json and items_ins_v2_1000.json, "
+    "from huggingface.co/datasets/YWZBrandon/webshop-data"
+)
+MOST_BYTES = 500_000_000  # of products. The full set's 5.5 GB would take 33 GB of memory
 # The base names that the original reduces an option to, if it holds one.
 COLOURS = """
 alabaster apricot aqua ash asphalt azure banana beige black blue blush bordeaux bronze brown burgundy camel camo
@@ -75,10 +87,12 @@ class Shop:
         items = min(folder.glob("items_shuffle*.json"), key=lambda file: file.stat().st_size, default=None)
         require(items, f"--data {folder} has no WebShop products: {GET_DATA}")
         assert items
-        files = [items, items.with_name(items.name.replace("items_shuffle", "items_ins_v2"))]
+        size = items.stat().st_size
+        require(size <= MOST_BYTES, f"{items} is too large to hold in memory ({size / 1e9:.1f} GB): {GET_DATA}")
+        self.files = files = [items, items.with_name(items.name.replace("items_shuffle", "items_ins_v2"))]
         require(files[1].is_file(), f"{files[1]} is missing: {GET_DATA}")
         try:
-            listed, notes = (json.loads(file.read_bytes()) for file in files)
+            listed, notes = map(read_json, files)
             distinct = {item["asin"]: item for item in listed}
             self.products = [product(item, notes.get(asin, {})) for asin, item in distinct.items()]
         except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -101,6 +115,13 @@ class Shop:
 
 
 shop = cache(Shop)
+
+
+def read_json(file: Path) -> Any:
+    try:
+        return json.loads(file.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{file} is not JSON in UTF-8: {error}") from error
 
 
 def words(text: str) -> list[str]:
@@ -143,6 +164,7 @@ def product(item: dict[str, Any], note: dict[str, Any]) -> Product:
 def from_data(folder: Path | None) -> dict[str, Any]:
     require(find_spec("bm25s") and find_spec("rapidfuzz"), "--env webshop needs its extra: pip install '.[webshop]'")
     require(folder, f"--env webshop needs its products: {GET_DATA}")
+    shop.cache_clear()  # the files may have been edited since this process last read them
     goals = shop(folder).goals
     counts = Counter(each.category for products in goals.values() for each in products)
 
@@ -153,7 +175,8 @@ def from_data(folder: Path | None) -> dict[str, Any]:
         ]
         return seeds(opponent, split if len(sides) == 2 else sides[0]) if sides else range(0)  # type: ignore[arg-type]
 
-    return {"OPPONENTS": {name: (folder, name) for name in sorted(counts)}, "WEIGHTS": counts, "deals": deals}
+    categories = {name: (folder, name) for name in sorted(counts)}
+    return {"OPPONENTS": categories, "WEIGHTS": counts, "deals": deals, "FILES": shop(folder).files}
 
 
 # Goals and their scores ---------------------------------------------------------------------------

@@ -9,27 +9,34 @@ import torch
 import transformers
 
 import agent as agents
+import cli
 import envs
+import flags as flags_module
 import model as models
-import train
+from config import Args
 from prefix import Tree, run_tree
+from runner import loading
 
 ROOT = Path(__file__).parent.parent
 CPU = torch.device("cpu")
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DATA = Path(os.environ.get("NANOMAGE_TEST_DATA", ROOT.parent / "shared/data"))  # real sets, which are not ours to ship
-POKER = envs.load("poker")
+POKER = loading.load("poker")
 QUICK = ["--model", "tiny", "--groups", "6", "--group-size", "4", "--device", "cpu"]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
 
 
+def resolve(given):
+    return flags_module.for_new_run(cli.typed(Args, given, "a test")).args
+
+
 def settings(**given):
-    return train.resolve({"model": "tiny", "device": "cpu", "dtype": "fp32"} | given)
+    return resolve({"model": "tiny", "device": "cpu", "dtype": "fp32"} | given)
 
 
 def tiny_agent(**given):
     args = settings(**given)
-    agent = agents.load(args.model, envs.load(args.env, args.levels, args.data), args, training=True)
+    agent = agents.load(args.model, loading.load(args.env, args.levels, args.data, args.variants), args, training=True)
     return agent, agents.make_trainable(agent.model, args), args
 
 
@@ -118,6 +125,8 @@ def call(monkeypatch, tmp_path, capsys):
     def run(script, *flags):
         monkeypatch.setattr(sys, "argv", [f"{script.__name__}.py", *map(str, flags)])
         capsys.readouterr()
+        for cached in (loading.definitions, loading.load, flags_module.checked_game):
+            cached.cache_clear()
         script.main()
         return capsys.readouterr().out
 

@@ -10,7 +10,7 @@ from advantage import assign, episode_payments, turn_returns
 from population import Member, Task
 from rollout import MetaEpisode, Turn
 
-PLAIN = dict(gamma_step=0.5, gamma_traj=0.5, rescale=False, anchor="across")
+PLAIN = dict(returns="paper", episodes=2, gamma_step=0.5, gamma_traj=0.5, rescale=False, anchor="across")
 
 
 def meta(rewards, anchors, name="x"):
@@ -56,7 +56,7 @@ def test_gigpo_with_episodes_apart():
 
 
 def test_reinforce_with_a_running_mean_and_deviation():
-    stats, given = {}, dict(estimator="reinforce", group_size=1, rescale=True)
+    stats, given = {}, dict(episodes=1, estimator="reinforce", group_size=1, rescale=True)
     assert advantages([[meta([1], ["a"])], [meta([3], ["a"])]], stats, **given) == [[-1], [1]]
     # The old two now count 0.9 each: the mean is (0.9 * 4 + 5) / 2.8, and the mean square (0.9 * 10 + 25) / 2.8.
     mean = 8.6 / 2.8
@@ -69,6 +69,7 @@ def test_reinforce_with_a_running_mean_and_deviation():
     "given, weights",
     [
         (dict(gamma_traj=0.6), [0.4, 0.24, 0.36]),
+        (dict(gamma_traj=0.6, returns="paper"), [0.4, 0.24, 0.36]),
         (dict(gamma_traj=1.0), [0, 0, 1]),
         (dict(gamma_traj=0.6, returns="final"), [0, 0, 0.36]),
         (dict(gamma_traj=0.6, returns="cumulative"), [1, 0.6, 0.36]),
@@ -81,7 +82,7 @@ def test_how_the_first_turn_weighs_the_episodes(given, weights):
 
 
 def test_payments_telescope():
-    assert episode_payments([1, -2, 2]) == [1, -3, 4]
+    assert episode_payments([1, -2, 2], "paper", 0.6) == [1, -3, 4]
 
 
 @pytest.mark.parametrize("estimator", ["grpo", "gigpo"])

@@ -7,17 +7,17 @@ from pathlib import Path
 import pytest
 from conftest import play_out, real_data
 
-import envs
 import population
 from envs import Luck
 from games import alfworld
+from runner import loading
 
 textworld = pytest.importorskip("textworld")
 
 
 @pytest.fixture
 def game():
-    return envs.load("alfworld", None, real_data("alfworld"))
+    return loading.load("alfworld", None, real_data("alfworld"))
 
 
 def stock(file, monkeypatch):

@@ -51,7 +51,7 @@ def test_sharding_in_bf16(call, tmp_path, flags):
 
 def test_a_sharded_run_resumes_exactly_and_on_one_process(call, tmp_path):
     torchrun(*UNEVEN, "--shard", "--steps", 4, "--out", tmp_path / "whole")
-    torchrun(*UNEVEN, "--shard", "--steps", 2, "--out", tmp_path / "parts")
+    torchrun(*UNEVEN, "--shard", "--steps", 2, "--decay-steps", 4, "--out", tmp_path / "parts")
     torchrun("--resume", tmp_path / "parts", "--steps", 4)
     assert outcome(tmp_path / "parts") == outcome(tmp_path / "whole")
     call(train, "--resume", "parts", "--steps", 5, "--no-shard")
@@ -75,8 +75,8 @@ def test_no_hang_when_a_process_has_nothing_to_play_or_to_learn(tmp_path):
         1,
     ]
     torchrun(*QUICK, *flags, "--shard", "--pop-size", 1, "--steps", 4, "--out", tmp_path / "run")
-    tokens = [row["update_tokens"] for row in lines(tmp_path / "run/metrics.jsonl")]
-    assert tokens[0] == 0 < max(tokens)
+    signal = [row["turns_with_signal"] for row in lines(tmp_path / "run/metrics.jsonl")]
+    assert signal[0] == 0 < max(signal)
 
 
 def test_learners_and_model_opponents_on_two_processes(call, tmp_path):

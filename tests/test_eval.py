@@ -7,18 +7,18 @@ import pytest
 from conftest import QUICK, tiny_agent
 from test_rollout import scripted
 
-import envs
 import eval as evaluation
 import population
 import summary
 import train
 from errors import printable
 from intervals import estimate
+from runner import loading
 
 
 def trial(policy, **given):
     agent, _, args = tiny_agent(**given)
-    game = envs.load(args.env)
+    game = loading.load(args.env)
     return evaluation.Trial(game, population.from_args(game, args), agent.prompter, policy, args)
 
 
@@ -76,6 +76,7 @@ def test_json_is_one_object_and_two_checkpoints_get_the_same_tasks(call, tmp_pat
         flags = ["--temperature", 1, "--tasks", 40, "--episodes", 4, "--transcripts", "t.jsonl", "--json"]
         report = json.loads(call(evaluation, "--run", seed, *flags))
         played = [json.loads(line) for line in (tmp_path / "t.jsonl").read_text().splitlines()]
+        (tmp_path / "t.jsonl").unlink()
         tasks.append([(meta["opponent"], meta["seat"], meta["deal"]) for meta in played])
         assert report["reward_by_episode"][3] == pytest.approx(sum(meta["rewards"][3] for meta in played) / 40)
         assert report == json.loads((tmp_path / f"{seed}/eval.json").read_text())

@@ -11,7 +11,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from conftest import QUICK, ROOT, real_data, settings, small_shop, tiny_agent
+from conftest import QUICK, ROOT, real_data, resolve, settings, small_shop, tiny_agent
 from test_rollout import scripted
 
 import envs
@@ -22,6 +22,7 @@ import train
 from envs import Ask, Luck, advance
 from generate import Reply
 from prompts import read_action
+from runner import loading
 
 GAMES = ["tictactoe", "sokoban", "minesweeper", "webshop", "alfworld", str(ROOT / "examples/rps.py")]
 
@@ -53,7 +54,7 @@ def at_random(game, task, seed):
 
 def tasks_of(given, count):
     args = settings(**given)
-    game = envs.load(args.env, args.levels, args.data)
+    game = loading.load(args.env, args.levels, args.data, args.variants)
     return game, population.draw_tasks(game, population.from_args(game, args), "both", count, random.Random(0))
 
 
@@ -92,7 +93,9 @@ def test_a_restart_after_a_solve_and_after_a_death():
 @pytest.mark.parametrize("env", ["sokoban", "minesweeper", "webshop"])
 def test_what_is_cached_by_deal_is_bounded(tmp_path, env):
     game, tasks = tasks_of(flags_for(env, tmp_path), 60)
-    caches = [x for x in envs.definitions(env).values() if hasattr(x, "cache_info") and x.cache_info().maxsize is None]
+    caches = [
+        x for x in loading.definitions(env).values() if hasattr(x, "cache_info") and x.cache_info().maxsize is None
+    ]
     sizes = []
     for half in (tasks[:30], tasks[30:]):
         for task in half:
@@ -122,7 +125,9 @@ def test_ten_thousand_resets_leave_nothing_behind(tmp_path, env):
 @pytest.mark.parametrize("env", GAMES)
 def test_the_hash_seed_changes_nothing(tmp_path, env):
     data = f"envs.Path({str(folder)!r})" if (folder := flags_for(env, tmp_path).get("data")) else None
-    code = f"import envs; print(*envs.sample_texts(envs.load({env!r}, None, {data}), 20))"
+    code = (
+        f"import envs; from runner import loading; print(*envs.sample_texts(loading.load({env!r}, None, {data}), 20))"
+    )
     texts = [
         subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, env=os.environ | {"PYTHONHASHSEED": seed})
         for seed in "12"
@@ -206,6 +211,6 @@ def test_a_missing_extra_says_how_to_install_it(refused, monkeypatch, tmp_path, 
 
 @pytest.mark.parametrize("env", GAMES[:4])
 def test_the_paper_preset_is_not_changed_by_a_games_own_defaults(tmp_path, env):
-    args = train.resolve(flags_for(env, tmp_path) | {"preset": "paper"})
-    assert (args.returns, args.estimator, args.gamma_step, args.gamma_traj) == ("differential", "gigpo", 0.95, 0.6)
+    args = resolve(flags_for(env, tmp_path) | {"preset": "paper"})
+    assert (args.returns, args.estimator, args.gamma_step, args.gamma_traj) == ("paper", "gigpo", 0.95, 0.6)
     assert (args.invalid_cost, args.memory, args.success_only) == (0.5, "reflections", env == "webshop")

@@ -113,7 +113,7 @@ def test_nothing_cached_under_old_weights_is_mixed_with_new(saved):
 
 def test_no_id_beyond_the_tokenizer_is_sampled(tmp_path):
     random_hf(tmp_path, vocab_size=4000)
-    net, prompter = agents.load(str(tmp_path), POKER, settings(model=str(tmp_path)))
+    net, prompter, _ = agents.load(str(tmp_path), POKER, settings(model=str(tmp_path)))
     replies = Sampler(net, Sampling(2.0), 10_000)([Request((1,), s, 50) for s in range(20)])
     assert prompter.chat.vocab - 20 < max(max(reply.ids) for reply in replies) < prompter.chat.vocab < 1000
 

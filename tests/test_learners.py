@@ -4,15 +4,16 @@ import json
 
 import pytest
 import torch
-from conftest import POKER, QUICK, settings
+from conftest import POKER, QUICK, resolve, settings
 from test_runs import lines
 
 import agent as agents
-import envs
 import eval as evaluation
 import learners
 import population
 import train
+from config import Args
+from runner import loading
 
 
 def team(**given):
@@ -31,8 +32,8 @@ def test_adapters_share_one_base_and_nothing_else():
         assert (p.data_ptr() == q.data_ptr()) == (not p.requires_grad)
     both.each(train.train_step, 0)
     assert not same(a, b) and a.stats != b.stats and a.args.explore != b.args.explore
-    assert train.resolve({"learners": 2}).lora == 16 and settings(learners=2).lora == 0
-    assert train.resolve({"learners": 2, "lora": 0}).lr == train.Args.lr
+    assert resolve({"learners": 2}).lora == 16 and settings(learners=2).lora == 0
+    assert resolve({"learners": 2, "lora": 0}).lr == Args.lr
 
 
 def test_without_selection_the_first_trains_as_it_would_alone():
@@ -63,7 +64,7 @@ def test_the_worst_become_perturbed_copies_of_the_best():
 )
 def test_validation_is_neither_trained_on_nor_tested(given):
     args = settings(learners=2, **given)
-    game = envs.load(args.env)
+    game = loading.load(args.env)
     tested = [*population.from_args(game, args, "test"), *population.unseen(game, game.HELD_OUT, ())]
     used = [*population.training(game, args), *tested]
     validation = population.validation(game, args)

@@ -49,7 +49,11 @@ def plain_loss(hf, start, turns, args, explore, clip):
             term = torch.max(-a * ratio, -a * ratio.clamp(1 - clip, 1 + clip))
             term = term.clamp(max=-a * args.dual_clip) if a < 0 else term
             back = then[i, legal].log_softmax(0)[k].detach() - logp[k]
-            term = term + args.kl * (back.exp() - back - 1).clamp(max=10) + args.entropy * (logp.exp() * logp).sum()
+            term = (
+                term
+                + args.kl * ((back.exp() if back < 3 else math.exp(3) * (back - 2)) - back - 1)
+                + args.entropy * (logp.exp() * logp).sum()
+            )
             in_form = bool(turn.choices) and turn.kind == "reflection"
             if turn.choices or args.style == "think":
                 spread = (logp if turn.choices else logp.sort().values[-2:]).mean()
@@ -155,10 +159,31 @@ def test_every_token_weighs_the_same_so_a_long_wrong_reply_is_not_spared():
         assert loss.backward(agent.model, None, [turn], args, 0.0, 0.2, 1010)["loss"] == pytest.approx(tokens, rel=1e-3)
 
 
-def test_turns_that_add_nothing_are_not_computed():
+def test_a_turn_with_no_advantage_is_in_the_loss_too():
     agent, _, args = tiny_agent()
     turns = [Turn("action", 0, (n,) * 50, Reply((1,), (-5.0,)), advantage=float(n == 1)) for n in range(4)]
-    assert update.accumulate(agent.model, None, turns, args, 0.1, 0.2)["update_tokens"] == 50
+    assert update.accumulate(agent.model, None, turns, args, 0.0, 0.2)["targets"] == 4
+
+
+@pytest.mark.parametrize("drift", [-50.0, -12.0, -0.1, 0.1, 4.0, 50.0])
+def test_the_kl_pulls_back_a_drift_of_any_size(drift):
+    logp = torch.tensor(drift, requires_grad=True)  # less the reference's
+    loss.k3(-logp).backward()
+    assert 0.09 < logp.grad * math.copysign(1, drift) < 20
+
+
+def test_the_kls_gradient_is_that_of_the_reference_against_the_policy():
+    logits, start = torch.tensor([0.3, -0.5, 1.0], requires_grad=True), torch.tensor([0.5, 0.2, 0.3])
+    [got] = torch.autograd.grad(logits.softmax(0).detach() @ loss.k3(start.log() - logits.log_softmax(0)), logits)
+    torch.testing.assert_close(got, logits.softmax(0).detach() - start)
+
+
+def test_any_optimiser_gets_the_clipped_gradient():
+    agent, _, args = tiny_agent(grad_norm=0.01, minibatch=0, lr=1.0)
+    before = torch.nn.utils.parameters_to_vector(agent.model.parameters()).clone()
+    row = update.update(agent.model, None, torch.optim.SGD(agent.model.parameters()), random_turns(0), args, 0)
+    moved = torch.nn.utils.parameters_to_vector(agent.model.parameters()) - before
+    assert row["grad_norm"] > 0.1 and moved.norm().item() == pytest.approx(0.01, rel=1e-2)
 
 
 @pytest.mark.parametrize("advantage", [-1.0, 1.0])

@@ -5,12 +5,14 @@ import json
 import pytest
 import torch
 import transformers
-from conftest import CPU, DEVICES, SMOL, hf_logits, load_ours, our_logits, random_hf
+from conftest import CPU, DEVICES, ROOT, SMOL, hf_logits, load_ours, our_logits, random_hf, resolve
 
+import hardware
 import lora
 import model
 import train
 from errors import UserError
+from runner import budget
 
 LLAMA3 = dict(rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
 LLAMA3 |= dict(original_max_position_embeddings=64)
@@ -42,7 +44,8 @@ def test_logits_match_and_a_saved_model_opens(tmp_path, name, shard_size, device
     for net in (ours, ours.snapshot()):
         torch.testing.assert_close(our_logits(net, IDS), expected, atol=1e-3, rtol=1e-4)
 
-    model.save(ours.config, dict(model.tensors(ours)), tmp_path / "out")
+    model.copy_all_but_weights(tmp_path / "in", tmp_path / "out")
+    model.save_weights(dict(model.tensors(ours)), 0, tmp_path / "out/model.safetensors")
     again, info = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)
     assert not any(info.values())
     assert torch.equal(hf_logits(again, IDS), expected)
@@ -161,3 +164,65 @@ def test_a_bf16_checkpoint_moves_at_a_small_learning_rate(tmp_path, call):
     after = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run/model").model.layers[0].mlp.up_proj.weight
     assert (after != before).float().mean() > 0.9
     assert (after - before).abs().max() < 2e-6
+
+
+def test_in_bf16_the_sampler_and_a_saved_run_play_the_adapter_that_is_trained(tmp_path):
+    random_hf(tmp_path / "base")
+    net = load_ours(tmp_path / "base", torch.bfloat16)
+    before = our_logits(net, IDS)
+    lora.attach(net, 4, 0)
+    for adapter in lora.adapters(net).values():
+        adapter.up.data.normal_(0, 3e-4)
+    trained = our_logits(net, IDS)
+    model.copy_all_but_weights(tmp_path / "base", tmp_path / "model")
+    model.save_weights(dict(model.tensors(net)), 0, tmp_path / "model/model.safetensors")
+    lora.save(dict(lora.tensors(net)), 4, "base", 0, tmp_path / "adapter")
+    lora.unmerge(saved := load_ours(tmp_path / "model", torch.bfloat16), tmp_path / "adapter")
+    assert not torch.equal(trained, before)
+    assert torch.equal(our_logits(net.snapshot(), IDS), trained) and torch.equal(
+        our_logits(saved.snapshot(), IDS), trained
+    )
+
+
+def test_a_runs_model_is_the_starting_folder_with_new_weights(call, tmp_path):
+    random_hf(base := tmp_path / "base", shard_size="20KB", stored=torch.bfloat16)
+    edit_config(base, drop=["rope_parameters"], rope_theta=1e6)
+    (base / "generation_config.json").write_text('{"eos_token_id": [0], "do_sample": true, "temperature": 0.6}')
+    call(train, "--model", "base", "--steps", 1, "--groups", 2, "--episodes", 1, "--out", "run")
+    ours, theirs = ({file.name: file.read_bytes() for file in x.iterdir()} for x in (tmp_path / "run/model", base))
+    assert json.loads(ours.pop("config.json")) == json.loads(theirs.pop("config.json")) | {"dtype": "float32"}
+    assert ours.pop("model.safetensors") and ours == {
+        name: x for name, x in theirs.items() if "safetensors" not in name
+    }
+    assert len({file.stat().st_mode for file in (tmp_path / "run/model").iterdir()}) == 1
+
+
+def test_a_tied_config_with_a_head_of_its_own(tmp_path):
+    expected = hf_logits(random_hf(tmp_path, tie_word_embeddings=False), IDS)
+    edit_config(tmp_path, tie_word_embeddings=True)
+    torch.testing.assert_close(our_logits(load_ours(tmp_path), IDS), expected, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "group, file", [("0::/", "memory.max"), ("4:memory:/", "memory/memory.limit_in_bytes"), ("0::/a/b", "a/memory.max")]
+)
+def test_a_jobs_memory_limit_is_found(tmp_path, monkeypatch, group, file):
+    for path, text in [("proc/self/cgroup", f"1:cpu:/x\n{group}\n"), (f"sys/fs/cgroup/{file}", "2000000\n")]:
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).write_text(text)
+    monkeypatch.setattr(hardware, "Path", lambda path: tmp_path / path.lstrip("/"))
+    assert hardware.memory(CPU) == 2_000_000
+
+
+def test_the_memory_table_in_the_docs_is_the_checks_sum():
+    sizes = dict(hidden_size=2560, intermediate_size=9728, num_hidden_layers=36, num_key_value_heads=8, head_dim=128)
+    qwen = transformers.Qwen3Config(**sizes, num_attention_heads=32, vocab_size=151936, tie_word_embeddings=True)
+    net, page = model.Transformer(qwen, qwen.vocab_size, CPU, torch.bfloat16), (ROOT / "docs/scale.md").read_text()
+    ways = [({}, 1), ({"lora": 16}, 1), ({"shard": True}, 8)]
+    columns = [budget.phases(net, resolve({"preset": "paper"} | given), processes) for given, processes in ways]
+    rows = []
+    for half, parts in columns[0].items():
+        rows += [f"| {name} | " + " | ".join(f"{x[half][name][0] / 1e9:.1f}" for x in columns) for name in parts]
+        totals = [sum(size for size, _ in x[half].values()) / 1e9 for x in columns]
+        rows.append(f"| **{half}** | " + " | ".join(f"**{total:.0f}**" for total in totals))
+    assert [row for row in rows if row not in page] == []

@@ -4,11 +4,11 @@ import json
 import re
 
 import pytest
-from conftest import QUICK, ROOT
+from conftest import QUICK, ROOT, resolve
 
 import eval as evaluation
-import own_game
 import train
+from runner import loading
 
 GAME = """\
 import random
@@ -58,7 +58,7 @@ def test_a_small_game_as_notepad_saves_it(call, tmp_path, monkeypatch, chance):
         ('say", ["low", "high"]', 'say", "low"', 7, "actions"),
         ('say", ["low", "high"]', 'say", []', 7, "actions"),
         ('say", ["low", "high"]', 'say", ["low"], [1]', 7, "unhashable"),
-        ("yield ", "", 9, "generator"),
+        ("yield ", "", 5, "generator"),
         ("RULES", "RULE", None, "RULES"),
         ("OPPONENTS", "POOL", None, "OPPONENTS"),
         ("import random", "DEFAULTS = {'step': 3}", None, "step"),
@@ -72,16 +72,16 @@ def test_a_small_game_as_notepad_saves_it(call, tmp_path, monkeypatch, chance):
     ],
 )
 def test_a_fault_is_reported_at_its_line(refused, tmp_path, monkeypatch, old, new, line, cause):
-    monkeypatch.setattr(own_game, "MOST_SECONDS", 0.5)
+    monkeypatch.setattr(loading, "MOST_SECONDS", 0.5)
     (tmp_path / "game.py").write_text(GAME.replace(old, new))
     error = refused(train, "--env", "game.py")
-    assert cause in error and re.search(f"game.py, line {line}:" if line else "game.py[: ]", error)
+    assert cause in error and re.search(f"game.py, line {line}:" if line else "game.py[:, ]", error)
     assert not (tmp_path / "runs").exists()
 
 
 def test_the_think_style_needs_a_game_that_takes_an_invalid_move(refused, tmp_path):
     (tmp_path / "game.py").write_text(GAME.replace("won = guess ==", "won = guess.lower() =="))
-    assert train.resolve({"env": "game.py"})
+    assert resolve({"env": "game.py"})
     assert re.search("line 8: .*sent None", refused(train, "--env", "game.py", "--style", "think"))
 
 

@@ -11,8 +11,9 @@ import time
 from contextlib import suppress
 
 import pytest
-from conftest import QUICK, ROOT, settings
+from conftest import QUICK, ROOT
 
+import flags
 import play
 import train
 from envs import Ask
@@ -20,7 +21,8 @@ from envs import Ask
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    train.train(settings(steps=0, out=(folder := tmp_path_factory.mktemp("play") / "run")), quiet=True)
+    folder = tmp_path_factory.mktemp("play") / "run"
+    train.train(flags.for_new_run({"model": "tiny", "steps": 0, "out": folder}), quiet=True)
     return folder
 
 
@@ -83,3 +85,11 @@ def test_ctrl_c_at_a_terminal(run):
         process.kill()
     os.close(ours)
     assert process.returncode == 130  # a traceback would end it by the signal
+
+
+@pytest.mark.parametrize(
+    "typed, actions", [("1", ("10", "2")), ("shelf 1", ("shelf 12", "x")), (".5", ("5", "1")), ("5", ("5.5", "1"))]
+)
+def test_a_person_never_gets_another_move(monkeypatch, typed, actions):
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"{typed}\n{actions[1]}\n"))
+    assert play.ask_person(Ask(" you", actions)) == actions[1]

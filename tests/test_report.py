@@ -102,18 +102,7 @@ def test_an_evaluation_of_an_old_checkpoint_is_not_taken_for_the_latest(call, tm
         file.write(json.dumps(row | {"step": 2}) + "\n")
     call(evaluation, "--run", "run")
     cells, page = summary(call, tmp_path, "run")
-    assert cells[1][-1] == "-" and "It dates from step 1" in page
-
-
-@pytest.mark.parametrize("by_training", [True, False])
-def test_a_run_of_an_earlier_release_shows_its_evaluation(call, tmp_path, by_training):
-    """It has only eval.json, with no flags, and with a step only if training wrote it."""
-    call(train, *QUICK, "--steps", 1, "--out", "run")
-    shutil.rmtree(tmp_path / "run/evaluations")
-    old = json.loads((file := tmp_path / "run/eval.json").read_text())
-    file.write_text(json.dumps({k: x for k, x in old.items() if k != "flags" and (by_training or k != "step")}))
-    (head, row), _ = summary(call, tmp_path, "run")
-    assert row[-1] == f"{old['reward_by_episode'][-1]:+.3f}" and ("unrecorded" not in head[-1]) == by_training
+    assert cells[1][-1] == "-" and "those of step 1" in page and "goes on to step 2" in page
 
 
 def test_a_repeated_seed_is_another_line(call, tmp_path):

@@ -20,11 +20,12 @@ import rollout
 import train
 from games import poker
 from generate import Reply, Sampler
+from runner import loading
 
 
 def duel(env, seat, deal, rival, seed=0, **given):
     """A random player against a model's policy. Returns the ends that the first saw, and the second's meta-episode."""
-    game, rng = envs.load(env), random.Random(seed)
+    game, rng = loading.load(env), random.Random(seed)
     match, ends = rivals.Match(game, "rival", tiny_agent(env=env, **given)[0].prompter, 0), []
     for _ in range(3):
         episode, answer = match.episode(seat, deal, 0), None
@@ -105,7 +106,7 @@ def test_a_snapshot_that_joins_is_trained_against_and_left_out_of_evaluation():
 
 
 def test_a_game_whose_seats_do_not_take_turns_is_refused(refused, tmp_path):
-    (tmp_path / "game.py").write_text((ROOT / "games/poker.py").read_text().replace("(yield WAIT)", '"bet"'))
+    (tmp_path / "game.py").write_text((ROOT / "games/poker.py").read_text().replace("yield WAIT", '"bet"'))
     assert "yield WAIT" in refused(train, "--env", "game.py", "--model", "tiny")
 
 

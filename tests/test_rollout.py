@@ -25,7 +25,7 @@ from envs import Ask, End, Luck
 from errors import UserError
 from games import poker
 from generate import Reply, Request, Sampler, Sampling
-from prompts import Prompter, match_action, parse_tag
+from prompts import TAGS, Prompter, parse_tag, read_action
 
 TEXT = tiny_agent()[0].prompter.chat
 BET = Ask("", ("bet",))
@@ -123,9 +123,8 @@ def test_then_the_middle_turns_go_but_never_the_first():
         prompter.prompt(memory, 0, log, BET)
 
 
-@pytest.mark.parametrize("draws", [0, 1, 2])
-def test_reflections_get_a_policy_gradient(draws):
-    agent, _, args = tiny_agent(groups=4, reflection_draws=draws)
+def test_reflections_get_a_policy_gradient():
+    agent, _, args = tiny_agent(groups=4)
     rng, sampler = random.Random(0), Sampler(agent.model, Sampling(), 10_000)
     tasks = population.draw_tasks(POKER, population.from_args(POKER, args), "both", 4, rng)
     metas = rollout.drive(
@@ -146,14 +145,13 @@ def test_an_action_that_begins_another_can_be_chosen():
     assert sum(chances.values()) == pytest.approx(1)
 
 
-@pytest.mark.parametrize("draws, distinct", [(1, 1), (2, 2), (0, 8)])
-def test_reflection_draws(draws, distinct):
-    agent, _, args = tiny_agent(reflection_draws=draws, group_size=8)
+def test_each_reflection_has_its_own_dice():
+    agent, _, args = tiny_agent(group_size=8)
     sampler = Sampler(agent.model, Sampling(), 10_000)
     task = population.Task(population.make_pool(POKER, ["folder"])[0], 0, 0)
     plays = rollout.start_groups(POKER, [[task] * args.group_size], agent.prompter, 0, random.Random(0))
     metas = rollout.drive(plays, lambda requests: scripted()(requests) if requests[0].choices else sampler(requests))
-    assert len({meta.turns[1].reply.ids for meta in metas}) == distinct
+    assert len({meta.turns[1].reply.ids for meta in metas}) == 8
 
 
 @pytest.mark.parametrize(
@@ -171,10 +169,13 @@ def test_reflection_draws(draws, distinct):
         ("<action>bet</action><action>check</action>", None),
         ("<action>bet or check</action>", None),
         ("<think>so <action>bet</action>", None),
+        ("My move goes between <action> and </action>, so: <action>bet</action>", "bet"),
+        ("I need an <action> tag: <action>bet</action>", "bet"),
+        ("It goes between <action> and </action>.", None),
     ],
 )
 def test_parsing(reply, action):
-    assert match_action(parse_tag(reply, "action"), ("check", "bet", "(2, 2)")) == action
+    assert read_action(parse_tag(reply, "action"), Ask("", ("check", "bet", "(2, 2)"))) == action
 
 
 @pytest.mark.parametrize(
@@ -201,7 +202,7 @@ def test_a_thinking_reflection_is_remembered_without_its_thinking_and_stays_text
 
 
 def test_the_real_template_and_special_tokens():
-    text = chat.load(model.read_config(SMOL)[0], think=True)
+    text = chat.load(model.read_config(SMOL)[0], thinking=True)
     message = [{"role": "user", "content": "Your move."}]
     expected = text.tokenizer.apply_chat_template(message, add_generation_prompt=True)["input_ids"]
     assert list(text.before + text.encode("Your move.") + text.after) == expected
@@ -230,13 +231,13 @@ def test_a_template_with_bos_a_system_prompt_and_the_date(tmp_path):
     tokenizer.chat_template = (
         "{{ bos_token }}Today is {{ strftime_now('%Y-%m-%d') }}. {{ messages[0].content }}<think>\n"
     )
-    text = chat.Chat(tokenizer, think=True)
+    text = chat.Chat(tokenizer, thinking=True)
     prompter = Prompter(text, poker.RULES, settings(style="think"), 8192)
     prompt, _ = prompter.prompt([], 0, [text.encode(" Jack")], BET)
     assert prompt[0] == bos and prompt.count(bos) == 1
     assert "Today is 26 Jul 2024." in text.decode(prompt) and str(date.today()) not in text.decode(prompt)
-    assert prompter.tagged(text.encode("<action>bet</action>") + END, "action") is None  # still thinking
-    assert prompter.tagged(text.encode("</think><action>bet</action>") + END, "action") == "bet"
+    assert prompter.tagged(text.encode("<action>bet</action>") + END, "action", TAGS) is None  # still thinking
+    assert prompter.tagged(text.encode("</think><action>bet</action>") + END, "action", TAGS) == "bet"
 
 
 def test_generation_config_gives_its_end_tokens_and_nothing_else(tmp_path, call):
@@ -252,12 +253,12 @@ def test_generation_config_gives_its_end_tokens_and_nothing_else(tmp_path, call)
         assert [token in ends for token in reply] == [False] * (len(reply) - 1) + [True]
         logp = hf(hf.dummy_inputs["input_ids"].new_tensor([prompt + reply])).logits[0, len(prompt) - 1 :].log_softmax(1)
         assert turn["logprobs"] == pytest.approx(logp[range(len(reply)), reply].tolist(), abs=1e-4)
-    call(train, "--model", "m", "--steps", 0, "--out", "run")
+    call(train, "--model", "m", "--steps", 0, "--episodes", 1, "--out", "run")
     assert transformers.GenerationConfig.from_pretrained(tmp_path / "run/model").eos_token_id == ends
 
 
 def test_more_meta_episodes_than_fit_in_the_cache_take_turns():
-    agent, _, args = tiny_agent(episodes=8, memory_size=8, reflection_draws=0, group_size=1, estimator="reinforce")
+    agent, _, args = tiny_agent(episodes=8, memory_size=8, group_size=1, estimator="reinforce")
     tasks, results = population.draw_tasks(POKER, population.from_args(POKER, args), "both", 24, random.Random(0)), []
     for room in (100_000, 1500):
         sampler = Sampler(agent.model, Sampling(), room)

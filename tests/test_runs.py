@@ -9,13 +9,14 @@ import time
 import pytest
 import torch
 import transformers
-from conftest import QUICK, ROOT, command, hf_logits, random_hf
+from conftest import QUICK, ROOT, command, hf_logits, random_hf, resolve
 from safetensors.torch import load_file
 
 import check
 import eval as evaluation
 import runs
 import train
+from config import Args
 
 
 def lines(path):
@@ -50,7 +51,7 @@ def test_the_run_folder(call, tmp_path):
     call(train, *QUICK, "--steps", 1, "--lr", 0, "--out", "run")
     run = tmp_path / "run"
     config = json.loads((run / "config.json").read_text())
-    assert config.keys() == {"format", *train.Args.__dataclass_fields__}
+    assert config.keys() == {"format", *Args.__dataclass_fields__}
     [row], [transcript] = lines(run / "metrics.jsonl"), lines(run / "transcripts.jsonl")
     assert row["step"] == 1 and len(row["reward_by_episode"]) == 3 and 0 <= row["flat_groups"] <= 1
     assert not [name for name in [*row, *transcript] if f"`{name}`" not in (ROOT / "docs/runs.md").read_text()]
@@ -81,7 +82,7 @@ def test_resuming_is_exact(call, tmp_path, flags):
     state = torch.get_rng_state()
     call(train, *QUICK, *flags, "--steps", 6, "--out", "whole")
     assert torch.equal(torch.get_rng_state(), state)
-    call(train, *QUICK, *flags, "--steps", 3, "--out", "parts")
+    call(train, *QUICK, *flags, "--steps", 3, "--decay-steps", 6, "--out", "parts")
     call(evaluation, "--run", "parts", "--temperature", 1, "--tasks", 8)
     with (tmp_path / "parts/metrics.jsonl").open("a") as file:
         file.write('{"step": 4}\n{"ste')  # as a kill after the checkpoint would leave it
@@ -90,7 +91,7 @@ def test_resuming_is_exact(call, tmp_path, flags):
     assert json.loads((tmp_path / "parts/config.json").read_text())["steps"] == 6
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGKILL])
 def test_a_signal_under_another_hash_seed(call, tmp_path, monkeypatch, number):
     run = tmp_path / "run"
     monkeypatch.setenv("PYTHONHASHSEED", str(int(number)))
@@ -101,7 +102,7 @@ def test_a_signal_under_another_hash_seed(call, tmp_path, monkeypatch, number):
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+        preexec_fn=lambda: [signal.signal(each, signal.SIG_DFL) for each in (signal.SIGINT, signal.SIGHUP)],
     ) as process:
         while not ((run / "metrics.jsonl").exists() and (run / "metrics.jsonl").read_text().count("\n") >= 3):
             assert process.poll() is None
@@ -109,12 +110,12 @@ def test_a_signal_under_another_hash_seed(call, tmp_path, monkeypatch, number):
         process.send_signal(number)
         printed = process.communicate(timeout=120)[0]
     step = torch.load(run / "state.pt")["step"]
-    if number == signal.SIGINT:
-        assert f"--resume {run}" in printed and "Traceback" not in printed
+    if number != signal.SIGKILL:
+        assert f"--resume {run}" in printed and "Traceback" not in printed and "step 2 of 1000" in printed
         assert step == len(lines(run / "metrics.jsonl"))
     transformers.AutoModelForCausalLM.from_pretrained(run / "model")
     call(train, "--resume", run, "--steps", step + 2)
-    call(train, *QUICK, "--steps", step + 2, "--out", "whole")
+    call(train, *QUICK, "--steps", step + 2, "--decay-steps", 1000, "--out", "whole")
     assert outcome(run) == outcome(tmp_path / "whole")
 
 
@@ -125,7 +126,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(call, refused, tmp_path, monkeypa
         raise OSError(28, "No space left on device")
 
     call(train, *QUICK, "--steps", 4, "--out", "whole")
-    call(train, *QUICK, "--steps", 2, "--out", "run")
+    call(train, *QUICK, "--steps", 2, "--decay-steps", 4, "--out", "run")
     with monkeypatch.context() as patched:
         patched.setattr(writer, fill_disk)
         assert "No space left" in refused(train, "--resume", "run", "--steps", 4)
@@ -160,28 +161,6 @@ def test_a_newer_format_is_refused(refused, tmp_path):
     assert "format 99" in refused(evaluation, "--run", tmp_path)
 
 
-def test_a_run_of_the_first_release_opens(call, tmp_path):
-    """Its config.json lacks the settings that came later."""
-    call(train, *QUICK, "--steps", 2, "--out", "whole")
-    call(train, *QUICK, "--steps", 1, "--out", "old")
-    config = json.loads((tmp_path / "old/config.json").read_text())
-    later = """levels data success_only eval_split join snapshot_every pool stakes switch_at fade_steps form
-        mixed_groups form_explore form_kl learners select_every select_share eval_episodes test_reflections
-        tensorboard"""
-    for name in later.split():
-        del config[name]
-    state = torch.load(tmp_path / "old/state.pt")
-    torch.save({key: state[key] for key in ("step", "stats", "logs", "weights", "moments")}, tmp_path / "old/state.pt")
-    (tmp_path / "old/config.json").write_text(json.dumps(config))
-    call(train, "--resume", "old", "--steps", 2)
-    assert (tmp_path / "old/eval.json").read_text() == (tmp_path / "whole/eval.json").read_text()
-
-
-def test_a_mistyped_config_is_refused(refused, tmp_path):
-    (tmp_path / "config.json").write_text('{"format": 1, "steps": "6", "lr": 1, "remarks": ""}')
-    assert refused(train, "--resume", tmp_path).endswith("settings: steps ('6'), remarks ('')")
-
-
 @pytest.mark.parametrize(
     "flags, named",
     [
@@ -201,6 +180,11 @@ def test_a_mistyped_config_is_refused(refused, tmp_path):
         ("--pop-size 2 --weights 1", "--weights"),
         ("--pop-size 2 --weights 1 0", "--weights"),
         ("--resume nowhere", "nowhere"),
+        ("--episodes 1000000", "--episodes must be at least 1 and at most 1,000"),
+        ("--groups 1000000000", "--groups"),
+        ("--groups 100000 --group-size 100000", "--group-size"),
+        ("--learners 10000", "--learners"),
+        ("--steps 1.5", "--steps"),
         ("--shard", "torchrun"),
         ("--switch-at 1", "--switch-at"),
         ("--join run:nowhere", "nowhere"),
@@ -244,13 +228,13 @@ def test_help_does_not_import_torch(script):
 
 
 def test_the_paper_preset_and_flags_over_it(call, tmp_path):
-    args = train.resolve({"preset": "paper"})
+    args = resolve({"preset": "paper"})
     assert (args.model, args.groups, args.group_size, args.steps, args.lr) == ("Qwen/Qwen3-4B", 16, 8, 150, 1e-6)
     assert (args.memory, args.kl, args.rescale, args.anchor, args.pop_size) == ("reflections", 0.1, False, "across", 3)
     # Flags that repeat a plain default must win too.
     flags = ["--reply-tokens", 8, "--steps", 1, "--kl=0", "--no-stop-at-success", "--pop_size", 8, "--eval-tasks", 4]
     call(train, "--preset", "paper", *QUICK, *flags, "--out", "run")
-    args = train.resolve({}, tmp_path / "run")
+    args = Args(**runs.read_settings(tmp_path / "run")[0])
     assert (args.kl, args.stop_at_success, args.pop_size, args.weights, args.lr) == (0, False, 8, (), 1e-6)
     assert lines(tmp_path / "run/metrics.jsonl")[0]["valid_actions"] == 0
 

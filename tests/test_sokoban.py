@@ -1,11 +1,15 @@
 """Sokoban's rules, its generator, and level files as people save them."""
 
 import json
+import shutil
+from statistics import fmean
 
 import pytest
 from conftest import QUICK, play_out, real_data
+from scipy import stats
 
 import eval as evaluation
+import flags
 import train
 from envs import Luck
 from errors import UserError
@@ -130,11 +134,14 @@ def test_a_file_is_split_for_training_and_whole_for_another_run(call, tmp_path):
     call(train, *QUICK, "--env", "sokoban", "--levels", file, "--steps", 1, "--eval-temperature", 0, "--out", "run")
 
     def played(*flags):
-        report = json.loads(call(evaluation, "--run", "run", "--json", "--transcripts", "t.jsonl", *flags))
-        return report["split"], [json.loads(line)["deal"] for line in (tmp_path / "t.jsonl").read_text().splitlines()]
+        (out := tmp_path / "t.jsonl").unlink(missing_ok=True)
+        report = json.loads(call(evaluation, "--run", "run", "--json", "--transcripts", out, *flags))
+        return report["split"], [json.loads(line)["deal"] for line in out.read_text().splitlines()]
 
-    assert played() == played("--levels", file) == ("test", [1, 9])
-    assert played("--split", "train") == ("train", [i for i in range(16) if i not in (1, 9)])
+    split, held_out = played()
+    shutil.copy(file, "copy.txt")
+    assert (split, held_out) == played("--levels", "copy.txt") and split == "test" and 0 < len(held_out) < 8
+    assert played("--split", "train") == ("train", [i for i in range(16) if i not in held_out])
     assert played("--levels", saved(tmp_path, f"{ONE}\n{TWO}\n{THREE}")) == ("all", [0, 1, 2])
 
 
@@ -149,12 +156,40 @@ def test_every_class_in_a_file_is_played_whatever_the_runs_pool_was(call, refuse
     call(train, *QUICK, "--env", "sokoban", "--opponents", "2-box-easy", "--steps", 0, "--eval-tasks", 2, "--out", "r")
     report = json.loads(call(evaluation, "--run", "r", "--levels", file, "--tasks", 10, "--episodes", 1, "--json"))
     assert [part["meta_episodes"] for part in report["by_opponent"].values()] == [1] * 10
-    assert "--split test" in refused(evaluation, "--run", "r", "--levels", file, "--split", "test")
+    assert "--split test" in refused(evaluation, "--run", "r", "--levels", saved(tmp_path, ONE), "--split", "test")
 
 
 def test_a_run_whose_levels_have_moved_keeps_its_pool(call, tmp_path):
     file = saved(tmp_path, f"{ONE}\n{THREE}")
     call(train, *QUICK, "--env", "sokoban", "--levels", file, "--opponents", "2-box", "--steps", 0, "--out", "run")
     moved = file.rename(tmp_path / "moved.txt")
-    args = train.resumed({"resume": tmp_path / "run", "levels": moved}, tmp_path / "run")
+    args = flags.for_resuming({"resume": tmp_path / "run", "levels": moved}, tmp_path / "run").args
     assert (args.levels, args.opponents) == (moved.resolve(), ("2-box",))
+
+
+def test_a_levels_side_follows_from_its_content(tmp_path):
+    levels = [sokoban.draw(sokoban.generate(2, i)).replace(" ", "") for i in range(80)]
+
+    def held_out(levels):
+        file = saved(tmp_path, "\n\n".join(levels))
+        return {sokoban.read(file)[deal] for deal in sokoban.deals(sokoban.Rooms(2, file), "test")}
+
+    whole = held_out(levels)
+    assert 4 < len(whole) < 20 and held_out(levels[::-1]) == whole and held_out(levels[1:]) <= whole
+
+
+def test_a_level_file_in_xml_is_named_as_such(refused, tmp_path):
+    file = saved(tmp_path, '<?xml version="1.0"?>\n<SokobanLevels><L>#####</L></SokobanLevels>')
+    assert ".slc" in refused(train, "--env", "sokoban", "--levels", file)
+
+
+def test_levels_that_are_played_many_times_count_once_each(call, tmp_path):
+    file = saved(tmp_path, "\n\n".join(sokoban.draw(sokoban.generate(1, i, True)).replace(" ", "") for i in range(12)))
+    given = ["--model", "tiny", "--env", "sokoban", "--levels", file, "--episodes", 1, "--tasks", 360]
+    report = json.loads(call(evaluation, *given, "--json", "--transcripts", "t.jsonl"))
+    metas = [json.loads(line) for line in (tmp_path / "t.jsonl").read_text().splitlines()]
+    means = [fmean(meta["rewards"][0] for meta in metas if meta["deal"] == deal) for deal in range(12)]
+    assert report["reward_by_episode_ci"][0] == pytest.approx(
+        stats.ttest_1samp(means, 0).confidence_interval(), abs=0.01
+    )
+    assert report["tasks"] == 12 and "360 meta-episodes on 12 tasks" in call(evaluation, *given)

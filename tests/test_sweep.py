@@ -8,6 +8,7 @@ import sys
 import time
 
 import pytest
+import torch
 from conftest import QUICK, ROOT
 from scipy import stats
 from test_runs import contents, outcome
@@ -72,6 +73,7 @@ def test_a_plan_shares_equal_runs_and_refuses_a_changed_one(call, refused, tmp_p
     "before, after, named",
     [
         ("seeds", "seed", "seed"),
+        ("seeds = 2", "seeds = 1000000000", "seeds"),
         ("[two]", "[two", "line 6"),
         ("--lr 0.1", "--lr", "fast | loose"),
         ("--lr 0.1", "--seed 3", "--seed"),
@@ -94,14 +96,14 @@ def report(x):
 
 def test_the_reflection_test_gets_columns_only_where_it_ran():
     tested = report(0.5) | {"blanked": report(0.1), "swapped": report(0.1), "true_reflections": 0.8}
-    assert rows(comparison.table({"a": [report(0.5)]}, ()))[0][2:] == ["last", "sum", "pass"]
-    header, _, plain, other = rows(comparison.table({"a": [report(0.5)], "b": [tested]}, ()))
+    assert rows(comparison.table({"a": [report(0.5)]}, (), [{}, {}]))[0][2:] == ["last", "sum", "pass"]
+    header, _, plain, other = rows(comparison.table({"a": [report(0.5)], "b": [tested]}, (), [{}, {}]))
     assert header[-3:] == ["blanked", "swapped", "true"] and (plain[-1], other[-1]) == ("-", "0.800")
 
 
 def test_a_lone_run_shows_its_own_error_and_stopping_at_success_compares_passes():
     stopping = [report(x) | {"stop_at_success": True} for x in (0.5, 0.7)]
-    header, _, _, lone = rows(comparison.table({"a": stopping, "b": [report(0.2)]}, ()))
+    header, _, _, lone = rows(comparison.table({"a": stopping, "b": [report(0.2)]}, (), [{}, {}]))
     assert header[2:] == ["pass", "difference"] and lone[2:] == ["0.200 [0.100, 0.300]", "-0.400"]
 
 
@@ -121,5 +123,27 @@ def test_a_killed_sweep_goes_on(call, tmp_path):
 
 def test_the_evidence_plan_is_valid(tmp_path):
     tables = plan.lay_out(plan.read(ROOT / "experiments/evidence.toml"), tmp_path)
-    page = (ROOT / "docs/evidence.md").read_text()
-    assert tables and not [name for table in tables.values() for name in table if f"| {name} " not in page]
+    assert {"poker", "probe"} <= tables.keys() and len(tables["poker"]["MAGE"]) == 5
+
+
+def test_variants_that_meet_different_tests_get_no_difference(call, tmp_path):
+    printed = call(sweep, "--vary", "pop-size", 2, 3, "--seeds", 1, "--out", "s", "--", *SMALL, "--steps", 0)
+    assert rows(printed)[-1][3] == "none: another pool"
+    variants = '{ 2 = "--pop-size 2", 3 = "--pop-size 3" }'
+    (tmp_path / "p.toml").write_text(f'[pop-size]\neval = "--pop-size 3"\nvariants = {variants}')
+    printed = call(sweep, "--plan", "p.toml", "--seeds", 1, "--out", "s", "--", *SMALL, "--steps", 0)
+    assert rows(printed)[-1][3] == "+0.000"
+
+
+def test_ctrl_c_during_a_runs_last_save_stops_the_sweep(call, tmp_path, monkeypatch):
+    save = torch.save
+
+    def interrupted(state, file):
+        if state["step"] == 1:
+            signal.raise_signal(signal.SIGTERM)
+        save(state, file)
+
+    monkeypatch.setattr(torch, "save", interrupted)
+    with pytest.raises(SystemExit, match="130"):
+        call(sweep, "--vary", "lr", 0, 0.1, "--out", "s", "--", *SMALL, "--steps", 1)
+    assert [torch.load(file)["step"] for file in tmp_path.glob("s/*/*/*/state.pt")] == [1]

@@ -17,6 +17,7 @@ import population
 import rollout
 import swaps
 import train
+from config import as_played
 from games import poker, probe
 from generate import Reply
 
@@ -34,7 +35,7 @@ def played(step=0, policy=None, **given):
 @pytest.mark.parametrize("env", ["poker", "tictactoe"])
 @pytest.mark.parametrize("preset", ["grpo", "gigpo", "lamer"])
 def test_a_baseline_trains_on_as_many_episodes(env, preset):
-    mage, other = (settings(env=env, preset=name, group_size=5) for name in ("mage", preset))
+    mage, other = (as_played(settings(env=env, preset=name, group_size=5)) for name in ("mage", preset))
     assert mage.returns == "differential" and (mage.episodes, mage.group_size) == (3, 5)
     assert other.groups * other.group_size * other.episodes * other.steps == mage.groups * 15 * mage.steps
     assert other.episodes == (3 if preset == "lamer" else 1)
@@ -42,7 +43,7 @@ def test_a_baseline_trains_on_as_many_episodes(env, preset):
 
 @pytest.mark.parametrize("given, tries", [({"episodes": 5}, 5), ({"eval_episodes": 5}, 5), ({"episodes": 1}, 1)])
 def test_the_budgets_stay_equal_under_other_lengths(given, tries):
-    mage, grpo = (settings(preset=name, **given) for name in ("mage", "grpo"))
+    mage, grpo = (as_played(settings(preset=name, **given)) for name in ("mage", "grpo"))
     assert (grpo.episodes, grpo.group_size, grpo.eval_episodes) == (1, mage.group_size * mage.episodes, tries)
 
 
@@ -92,7 +93,7 @@ def test_a_baseline_is_measured_on_three_tries(call, tmp_path, preset, steps):
         ("--form", "--env tictactoe"),
         ("--fade-steps 5", "--memory both"),
         ("--test-reflections", "--memory none"),
-        ("--rescale", "--norm none"),
+        ("--thinking", "--style choose"),
         ("--returns single", "--gamma-traj 0.5"),
         ("--learners 2", "--shard"),
         ("--learners 1", "--select-every 5"),

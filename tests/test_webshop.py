@@ -7,9 +7,10 @@ from itertools import product
 import pytest
 from conftest import play_out, real_data, small_shop
 
-import envs
+import train
 from envs import End, Luck
 from games import webshop
+from runner import loading
 
 
 @pytest.fixture
@@ -35,7 +36,7 @@ def test_each_real_goal_is_met_by_its_own_product():
 
 def test_real_goals_can_be_found_and_bought_through_the_pages():
     folder = real_data("webshop")
-    store, game = webshop.shop(folder), envs.load("webshop", None, folder)
+    store, game = webshop.shop(folder), loading.load("webshop", None, folder)
     bought = {0: set(), 1: set()}
     for name, deal in product(game.pool(8), range(60)):
         goal = webshop.draw_goal(store.goals[name, deal % 2], random.Random(deal))
@@ -98,14 +99,12 @@ def test_the_goal_is_the_same_after_a_purchase(tmp_path):
 
 @pytest.mark.parametrize("content", ["[1, 2", "{}", json.dumps([{"asin": "A"}])])
 def test_a_damaged_file_gets_one_line(tmp_path, refused, content):
-    import train
-
     (small_shop(tmp_path) / "items_shuffle_1000.json").write_text(content)
     assert "items_shuffle_1000.json" in refused(train, "--env", "webshop", "--data", tmp_path / "shop")
 
 
 def test_no_test_product_is_ever_trained_on(tmp_path, monkeypatch):
-    game, asked = envs.load("webshop", None, small_shop(tmp_path)), []
+    game, asked = loading.load("webshop", None, small_shop(tmp_path)), []
     draw_goal, opponent = webshop.draw_goal, game.opponent("fashion")
     monkeypatch.setattr(
         webshop, "draw_goal", lambda among, rng: asked[-1].update(map(id, among)) or draw_goal(among, rng)
@@ -115,3 +114,14 @@ def test_no_test_product_is_ever_trained_on(tmp_path, monkeypatch):
         for deal in game.deals(opponent, split)[:20]:
             next(game.play(opponent, 0, deal, Luck(0)))
     assert all(asked) and len(asked[0] | asked[1]) == sum(map(len, asked)) == 60
+
+
+def test_the_file_in_use_is_named_and_one_too_large_or_not_in_utf8_is_refused(call, refused, tmp_path, monkeypatch):
+    given = ["--env", "webshop", "--data", small_shop(tmp_path), "--model", "tiny", "--steps", 0, "--eval-tasks", 1]
+    file = tmp_path / "shop/items_shuffle_1000.json"
+    assert f"reading {file}" in call(train, *given)
+    file.write_bytes(file.read_text().replace("Soft", "Caf\xe9").encode("cp1252"))
+    line = refused(train, *given)
+    assert "UTF-8" in line and len(line) < 300
+    monkeypatch.setattr(webshop, "MOST_BYTES", 1000)
+    assert "too large" in refused(train, *given)

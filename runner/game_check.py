@@ -1,30 +1,28 @@
 """Playing a user's game at random before any training, to find its faults while they are cheap."""
 
-import math
 import pickle
 import time
-from collections.abc import Generator
-from numbers import Real
-from pathlib import Path
+from numbers import Integral, Real
 from typing import Any
 
-from envs import BLANK, LIVE, WAIT, Ask, End, Game, Luck, advance
+from envs import BLANK, LIVE, WAIT, Ask, End, Episode, Game, Luck, advance
 from errors import UserError, require
-from own_game import blaming
-
-MOST_TURNS = 1000
+from runner.loading import blaming
 
 
-def check(game: Game, file: Path, invalid_moves: bool, seeds: int = 200) -> None:
+def check(game: Game, file: str, invalid_moves: bool, seeds: int = 200) -> None:
     """Play at random against every opponent, twice from each seed and side by side, as training does."""
     require(game.SEATS in (1, 2), f"{file}: SEATS must be 1 or 2")
     require(game.SEATS == 2 or not game.other_side, f"{file}: a game with other_side must have SEATS = 2")
-    require(isinstance(game.DEALS, int) and 0 < game.DEALS < 2**63, f"{file}: DEALS must be a positive whole number")
+    require(
+        isinstance(game.DEALS, Integral) and 0 < game.DEALS < 2**63, f"{file}: DEALS must be a positive whole number"
+    )
     for name in ("HELD_OUT", "VALIDATION", "FORM"):
         value = getattr(game, name)
         strings = not isinstance(value, str) and all(isinstance(x, str) for x in value)
         require(strings and len(set(value)) == len(value), f"{file}: {name} must be a tuple of different strings")
-    positive = all(isinstance(weight, int | float) and 0 < weight < math.inf for weight in game.WEIGHTS.values())
+    require(isinstance(game.UNIT, str), f"{file}: UNIT must be a string")
+    positive = all(isinstance(weight, Real) and 0 < float(weight) < float("inf") for weight in game.WEIGHTS.values())
     require(positive, f"{file}: WEIGHTS must be above 0")
     with blaming(file):
         require(game.pool(8), "OPPONENTS must be a dict with at least one name that is not in HELD_OUT")
@@ -50,7 +48,7 @@ def check(game: Game, file: Path, invalid_moves: bool, seeds: int = 200) -> None
                 break
 
 
-def check_opponent(game: Game, file: Path, name: str, opponent: Any) -> None:
+def check_opponent(game: Game, file: str, name: str, opponent: Any) -> None:
     try:
         pickle.dumps(opponent)  # processes exchange their tasks
     except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -62,30 +60,22 @@ def check_opponent(game: Game, file: Path, name: str, opponent: Any) -> None:
             require(not any(deal in train for deal in test[:1000]), "deals gives the same deal to train and to test")
 
 
-def check_episode(twins: list[Any], chooser: Luck, invalid_moves: bool) -> None:
-    require(isinstance(twins[0], Generator), "play must be a generator: it yields an Ask for each turn")
-    action, stubborn = None, chooser.below(4) == 0  # an untrained model may never make a valid move
-    for turn in range(MOST_TURNS):
-        try:
-            seen, again = (well_formed(twin, action) for twin in twins)
-        except Exception as error:
-            if turn and action is None:
-                error.add_note("in the think style, play is sent None for an invalid reply")
-            raise
-        same = "the same seed gave two different episodes: take all chance from `luck`, and keep no state outside play"
-        require(seen == again, same)
-        if isinstance(seen, End):
-            require(turn, "the episode ended before the agent had a turn")
-            return
+def check_episode(twins: list[Episode], chooser: Luck, invalid_moves: bool) -> None:
+    stubborn = chooser.below(4) == 0  # an untrained model may never make a valid move
+    seen, again = (advance(twin, None) for twin in twins)
+    require(isinstance(seen, Ask), "the episode ended before the agent had a turn")
+    while seen == again and isinstance(seen, Ask):
         invalid = invalid_moves and (stubborn or chooser.below(4) == 0)
         action = None if invalid else chooser.random.choice(seen.actions).replace(BLANK, "words")
-    raise UserError(f"an episode had not ended after {MOST_TURNS} turns: give it a limit")
+        seen, again = (advance(twin, action) for twin in twins)
+    same = "the same seed gave two different episodes: take all chance from `luck`, and keep no state outside play"
+    require(seen == again, same)
 
 
 def check_duel(game: Game, deal: int, mirrored: int, seed: int, chooser: Luck, invalid_moves: bool) -> None:
     """Two seats' copies of an episode must take turns, and end together."""
     copies, action = [game.play(LIVE, 0, deal, Luck(seed)), game.play(LIVE, 1, mirrored, Luck(seed))], None
-    for _ in range(2 * MOST_TURNS):
+    while True:
         seen = [advance(episode, action) for episode in copies]
         if all(isinstance(x, End) for x in seen):
             return
@@ -95,21 +85,3 @@ def check_duel(game: Game, deal: int, mirrored: int, seed: int, chooser: Luck, i
         require(in_step, f"against a LIVE opponent, one seat must yield WAIT whenever the other is asked; {advice}")
         invalid = invalid_moves and chooser.below(4) == 0
         action = None if invalid else chooser.random.choice(asks[0].actions).replace(BLANK, "words")
-
-
-def well_formed(episode: Any, action: str | None) -> Ask | End:
-    seen = advance(episode, action)
-    if episode.gi_frame is None:
-        require(isinstance(seen, End), f"play must return End(text, reward, success), not {seen!r}")
-        finite = isinstance(seen.reward, Real) and math.isfinite(seen.reward)
-        require(finite, f"a reward must be a finite number, not {seen.reward!r}")
-    else:
-        require(isinstance(seen, Ask), f"play must yield Ask(text, actions), not {seen!r}")
-        actions = seen.actions if isinstance(seen.actions, list | tuple) else ()
-        distinct = all(isinstance(x, str) and x.strip() for x in actions) and 0 < len(set(actions)) == len(actions)
-        require(distinct, f"actions must be a tuple or list of different strings, not {seen.actions!r}")
-        require(isinstance(seen.view, str), f"a view must be a string, not {seen.view!r}")
-        hash(seen.anchor)
-    require(isinstance(seen.picture, str), f"a picture must be a string, not {seen.picture!r}")
-    require(isinstance(seen.text, str), f"the text must be a string, not {seen.text!r}")
-    return seen

@@ -1,0 +1,378 @@
+"""The settings, and where each value comes from. `python train.py --show-settings` prints both.
+
+There are four layers, and a later one wins: the dataclass, a recipe for the game and the size of
+model, a preset, the command line. A condition reads resolved values and never which flags were
+typed, so typing a value that a run has anyway changes nothing.
+"""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
+
+from errors import UserError, require
+
+VERSION = "0.4.0"
+Values = dict[str, Any]
+Preset = Literal["paper", "mage", "react", "reflexion", "grpo", "gigpo", "lamer"]
+
+
+@dataclass(frozen=True)
+class Args:
+    """Train a language model to play several episodes against one unknown opponent, and to be best in the last.
+
+    Defaults depend on the game, the model and the preset. Add --show-settings to any command to see them.
+    """
+
+    env: str = "poker"
+    """poker, tictactoe, probe, sokoban, minesweeper, webshop, alfworld, or a .py file. Each has its own defaults."""
+    levels: Path | None = None
+    """A file of Sokoban levels, in place of generated rooms."""
+    split_by_place: Annotated[bool, "no flag"] = False
+    """Runs of format 1 hold out a file's levels by their place in it, and not by their content."""
+    data: Path | None = None
+    """The folder of WebShop's or ALFWorld's files."""
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """A Hugging Face id or folder (Llama, Qwen2, Qwen3), or `tiny`, which has its own defaults and needs no network."""
+    steps: int = 28
+    """Train until this step."""
+    seed: int = 0
+    """Fixes tasks, sampling and new weights."""
+    out: Path | None = None
+    """The run folder, which must be new or empty. By default, the next free runs/ENV-N."""
+    resume: Path | None = None
+    """Continue the run in this folder."""
+    preset: Preset | None = None
+    """The paper's whole recipe; its method alone (mage); or a baseline, at the same budget of episodes."""
+
+    pop_size: int = 8
+    """How many of the game's opponents or task classes are in the pool, at most."""
+    opponents: tuple[str, ...] = ()
+    """The pool, as names or specs, in place of --pop-size."""
+    join: tuple[str, ...] = ()
+    """More opponents. `run:FOLDER` is a saved run; `self`, `self-2` and so on are the learner's latest snapshots."""
+    snapshot_every: int = 10
+    """Steps between those snapshots."""
+    weights: tuple[float, ...] = ()
+    """How often each opponent is drawn. By default, as the game has it."""
+    pool: Literal["balanced", "skewed", "fixed"] = "balanced"
+    """Train on the pool as it is weighted, mostly on its last members, or on its first alone."""
+    stakes: tuple[float, ...] = ()
+    """Multiply the first members' rewards by these, in the returns."""
+    switch_at: int = 0
+    """From this episode on, another member of the pool takes over unannounced; 0 is never."""
+    seat: Literal["both", "first", "second"] = "both"
+    """Where the agent sits."""
+    deal: Literal["replay", "fresh"] = "replay"
+    """Whether each episode replays the same deal."""
+    episodes: int = 3
+    """Episodes in a meta-episode."""
+    stop_at_success: bool = False
+    """End a meta-episode at its first success."""
+
+    memory: Literal["both", "reflections", "history", "none"] = "both"
+    """What crosses episodes: the model's reflections, the record of what it saw, both or nothing."""
+    memory_size: int = 5
+    """How many of the newest episodes are remembered."""
+    style: Literal["choose", "think"] = "choose"
+    """Sample among the legal actions, or reason freely and then give a tagged answer."""
+    thinking: bool = False
+    """In the think style, reason at length, in the model's thinking mode if it has one. Brings longer replies."""
+    fade_steps: int = 0
+    """With --memory reflections: show the history instead to a share of groups, which falls to 0 over these steps."""
+    form: bool = False
+    """In the choose style, a reflection is one of the lines of the game's form, in place of free text."""
+    reflection_tokens: int = 8
+    """The longest reflection in the choose style. The model may end it sooner."""
+    reply_tokens: int = 256
+    """The longest reply in the think style."""
+    prompt_tokens: int = 4096
+    """The longest prompt. Past it, or past the model's context, the oldest memory is dropped and counted."""
+    temperature: float = 1.0
+    """For sampling in training."""
+    top_k: int = 0
+    """Sample among this many likeliest tokens; 0 is all."""
+    top_p: float = 1.0
+    """Sample among the likeliest tokens that have this much probability."""
+
+    groups: int = 96
+    """Tasks in a step."""
+    group_size: int = 4
+    """Meta-episodes on each task."""
+    mixed_groups: bool = False
+    """Give each meta-episode of a group its own opponent. Brings --norm global."""
+    returns: Literal["differential", "paper", "final", "cumulative", "single"] = "differential"
+    """Pay for improving on the episode before; that by the paper's formula; for the last; for all; for each alone."""
+    gamma_step: float = 0.95
+    """The discount per turn."""
+    gamma_traj: float = 0.6
+    """The discount per episode."""
+    estimator: Literal["gigpo", "grpo", "reinforce"] = "gigpo"
+    """The baseline: by group and by anchor, by group alone, or a running mean."""
+    anchor: Literal["across", "episode"] = "episode"
+    """Whether GiGPO pools an observation across episodes."""
+    norm: Literal["agent", "global", "none"] = "agent"
+    """Keep the mean and deviation of returns per opponent, over the whole batch, or not at all."""
+    rescale: bool = True
+    """Divide advantages by that deviation."""
+    reward_scale: float = 1.0
+    """Multiplies rewards in the returns, which sets their size against the penalties."""
+    success_only: bool = False
+    """In the returns, pay 1 for a success and -1 for anything else, in place of the game's reward."""
+    invalid_cost: float = 0.5
+    """The penalty on a reply with no valid answer."""
+    length_cost: float = 0.0
+    """The penalty on a think-style reply at its limit. It falls to 0 at half the limit."""
+
+    lr: float = 4e-5
+    """AdamW's peak learning rate."""
+    betas: tuple[float, float] = (0.8, 0.99)
+    """AdamW's."""
+    weight_decay: float = 0.0
+    """AdamW's."""
+    grad_norm: float = 1.0
+    """The gradient is clipped to this length."""
+    warmup_steps: int = 0
+    """The learning rate rises over this many steps."""
+    decay_steps: int = 28
+    """Exploration falls over this many steps, and the learning rate over their second half. Follows --steps."""
+    lr_floor: float = 0.2
+    """The last learning rate, as a share of --lr."""
+    explore: float = 0.25
+    """The first exploration budget: the weight of KL(uniform, policy) over legal actions, or the top two tokens."""
+    explore_floor: float = 0.1
+    """The last exploration budget, as a share of --explore."""
+    form_explore: float = 0.0
+    """The share of the exploration budget that applies to a form's lines."""
+    entropy: float = 0.0
+    """The weight of an entropy bonus on every trained token."""
+    kl: float = 0.0
+    """The weight of the pull toward the starting model, whose gradient is that of KL(starting model, policy)."""
+    form_kl: float = 0.0
+    """The weight of KL(starting model, policy) over a form's lines, which keeps a pretrained model's lines true."""
+    reflection_weight: float = 0.02
+    """The weight of a reflection's token in the loss, where an action's is 1."""
+    minibatch: int = 400
+    """Turns per optimiser step; 0 is the whole batch."""
+    clip: float = 0.3
+    """How far the probability ratio may move within a step."""
+    dual_clip: float = 3.0
+    """The ratio's cap where the advantage is negative."""
+    lora: int = 0
+    """Train adapters of this rank; 0 trains every weight."""
+
+    learners: int = 1
+    """Train this many policies side by side, each with its own exploration. Brings --lora 16, unless they are tiny."""
+    select_every: int = 10
+    """Steps between scoring the learners on validation opponents."""
+    select_share: float = 0.25
+    """The worst of this share, rounded up, are then replaced by perturbed copies of the best; 0 replaces none."""
+
+    eval_episodes: int = 0
+    """Episodes in an evaluated meta-episode; 0 is as in training."""
+    test_reflections: bool = False
+    """Evaluate again with the reflections blanked, and with them swapped between tasks."""
+    eval_tasks: int = 256
+    """Meta-episodes per evaluation, where it cannot be exact."""
+    eval_split: Literal["test", "train", "all"] = "test"
+    """Which deals to evaluate on, in a game that holds some out."""
+    eval_temperature: float = 0.0
+    """For evaluation; 0 is greedy."""
+    eval_top_k: int = 0
+    """For evaluation."""
+    eval_top_p: float = 1.0
+    """For evaluation."""
+
+    device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
+    """The first of these that there is."""
+    dtype: Literal["auto", "bf16", "fp32"] = "auto"
+    """For computing: bf16 where the hardware is fast at it. Trained weights are always fp32."""
+    token_budget: int = 0
+    """Tokens per forward and backward pass, which bounds memory and leaves the gradient alone. 0 suits the device."""
+    cache_tokens: int = 65536
+    """Tokens whose keys and values generation may hold."""
+    recompute: bool = False
+    """Activation checkpointing: far less memory, for a second forward pass."""
+    shard: bool = False
+    """Under torchrun, split the layers and their optimiser state across processes (FSDP2)."""
+    save_minutes: float = 5.0
+    """Time between checkpoints; 0 saves at every step."""
+    tensorboard: bool = False
+    """Also write the metrics to RUN/tensorboard, live."""
+
+    @property
+    def needs_reference(self) -> bool:
+        """Whether the loss looks at the starting model."""
+        return bool(self.kl or self.form_kl)
+
+    @property
+    def single_episodes(self) -> bool:
+        return self.preset in ("grpo", "gigpo")
+
+    @property
+    def variants(self) -> tuple[str, ...]:
+        """Which of the game's VARIANTS to play."""
+        wanted = {"paper": self.preset == "paper" and self.style == "think", "split by place": self.split_by_place}
+        return tuple(name for name in wanted if wanted[name])
+
+
+# These leave what is learned alone, so a resumed run may change them.
+INCIDENTAL = {"device", "dtype", "token_budget", "cache_tokens", "recompute", "shard", "save_minutes", "tensorboard"}
+
+# Recipes: defaults that suit a size of model or a way of playing. A game's own, in its file, go over these.
+TINY = {"steps": 150, "lr": 1e-3, "token_budget": 16384, "dtype": "fp32"}
+REFLECTIONS_ONLY = {"reflection_weight": 1.0, "test_reflections": True}
+WITH_FORM = {"form_kl": 1.0, "reflection_weight": 0.3, "explore": 0.15, "steps": 50}
+# It cannot quote, and has no reason to write what it cannot yet read. It learns to read from the fading history.
+TINY_WITH_FORM = {"fade_steps": 180, "form_explore": 0.2, "groups": 48, "steps": 300}
+THINK = {"groups": 8, "group_size": 8, "minibatch": 64, "explore": 0.15, "reflection_weight": 1.0, "eval_tasks": 96}
+# A reasoning model thinks at length, and repeats itself without end if it is greedy.
+THINKING = {"reply_tokens": 4096, "eval_temperature": 0.6, "eval_top_k": 20, "eval_top_p": 0.95}
+
+# Presets. This is the method as the dataclass has it, for a game whose recipe departs from it.
+MAGE = {"memory": "both", "returns": "differential", "gamma_step": 0.95, "gamma_traj": 0.6, "success_only": False}
+MAGE |= {"estimator": "gigpo", "anchor": "episode"}
+BASELINES: dict[str, Values] = {  # each is a change to MAGE, which no flag may override
+    "react": {"steps": 0, "memory": "none"},
+    "reflexion": {"steps": 0, "memory": "reflections"},
+    "grpo": {"memory": "none", "estimator": "grpo"},
+    "gigpo": {"memory": "none", "estimator": "gigpo"},
+    "lamer": {"returns": "cumulative"},
+}
+PAPER = {
+    "model": "Qwen/Qwen3-4B",
+    "steps": 150,
+    "stop_at_success": True,
+    "memory": "reflections",
+    "style": "think",
+    "reply_tokens": 4096,
+    "groups": 16,
+    "group_size": 8,
+    "returns": "paper",
+    "success_only": False,
+    "gamma_step": 0.95,
+    "gamma_traj": 0.6,
+    "estimator": "gigpo",
+    "anchor": "across",
+    "rescale": False,
+    "length_cost": 2.0,
+    "lr": 1e-6,
+    "lr_floor": 1.0,
+    "betas": (0.9, 0.999),
+    "weight_decay": 0.01,
+    "explore": 0.0,
+    "entropy": 0.001,
+    "kl": 0.1,
+    "reflection_weight": 1.0,
+    "minibatch": 64,
+    "clip": 0.2,
+    "eval_tasks": 128,
+    "eval_temperature": 0.7,
+    "eval_top_k": 20,
+    "eval_top_p": 0.8,
+    # Not the paper's, but what its sizes need.
+    "token_budget": 8192,
+    "cache_tokens": 131072,
+    "recompute": True,
+    "save_minutes": 30.0,
+}
+SCHEDULES = ("decay_steps", "warmup_steps", "fade_steps")  # in steps, so they stretch with the run
+
+
+class Resolved(NamedTuple):
+    args: Args
+    sources: dict[str, str]  # the layer that gave each value
+    changed: set[str]  # the typed flags that made a difference
+
+
+def is_tiny(model: str) -> bool:
+    """The model from scratch, or a folder that holds one as small, such as a tiny run's."""
+    try:
+        return model == "tiny" or json.loads(Path(model, "config.json").read_bytes())["hidden_size"] <= 64
+    except (OSError, ValueError, KeyError, TypeError):  # a Hub id; or a bad folder, which loading will report
+        return False
+
+
+def whole_pool(game: Values) -> Values:
+    """All of a game's opponents, if it lists them; or eight, if its `pool` makes as many as are asked for."""
+    return {"pop_size": 8 if callable(game.get("pool")) else 1000, "opponents": (), "weights": (), "join": ()}
+
+
+def recipe(now: Args, game: Values) -> list[Values]:
+    """What suits these settings. `game` is what the game's file defines."""
+    tiny, think, only_reflections = is_tiny(now.model), now.style == "think", now.memory == "reflections"
+    own = game.get("DEFAULTS", {}) | (game.get("TINY", {}) if tiny else {})
+    free_text = think or now.reflection_tokens != own.get("reflection_tokens", Args.reflection_tokens)
+    parts = [
+        (True, whole_pool(game)),
+        (tiny, TINY),
+        (only_reflections, REFLECTIONS_ONLY | {"form": bool(game.get("FORM")) and not free_text}),
+        (only_reflections and now.form, TINY_WITH_FORM if tiny else WITH_FORM),
+        (think, THINK),
+        (now.thinking, THINKING),
+        (now.mixed_groups, {"norm": "global"}),
+        (now.learners > 1 and not tiny, {"lora": 16}),
+        (True, game.get("DEFAULTS", {})),
+        (tiny, game.get("TINY", {})),
+        (tiny and now.deal == "fresh", game.get("TINY_FRESH", {})),
+    ]
+    return [values for applies, values in parts if applies]
+
+
+def preset(now: Args, game: Values) -> Values:
+    if now.preset == "paper":
+        values = PAPER | {"thinking": now.style == "think"} | game.get("PAPER", {})
+        return values | whole_pool(game) if now.levels else values  # a level file has its own classes
+    if now.preset is None:
+        return {}
+    free_text = {"form": False} if now.preset == "reflexion" else {}
+    return MAGE | game.get("MAGE", {}) | free_text | BASELINES.get(now.preset, {})
+
+
+def with_effects(layer: Values, beneath: Values) -> Values:
+    """A layer, and what follows from it: a new pool replaces the old one whole, and schedules span the steps."""
+    differs = {name for name in layer if layer[name] != beneath[name]}
+    effects: Values = {}
+    if differs & {"opponents", "pop_size"}:
+        effects |= {"opponents": (), "weights": (), "join": ()}
+    if layer.get("opponents"):
+        size = effects["pop_size"] = len(layer["opponents"])
+        require(layer.get("pop_size", size) == size, "--pop-size and --opponents disagree: give only one")
+    if "steps" in differs and layer["steps"] > 0 and beneath["steps"] > 0:
+        stretch = layer["steps"] / beneath["steps"]
+        effects |= {name: max(1, round(beneath[name] * stretch)) for name in SCHEDULES if beneath[name]}
+    return effects | layer
+
+
+def stack(layers: list[tuple[str, Values]], typed: Values) -> Resolved:
+    """Lay named layers over the dataclass, and the command line over them."""
+    values = asdict(Args())
+    sources = dict.fromkeys(values, "dataclass")
+    for source, layer in [*layers, ("command line", typed)]:
+        beneath, values = values, values | with_effects(layer, values)
+        sources |= {name: source for name in values if name in layer or values[name] != beneath[name]}
+    return Resolved(Args(**values), sources, {name for name in typed if typed[name] != beneath[name]})
+
+
+def resolve(typed: Values, game: Values) -> Resolved:
+    """Which recipes apply depends on the result, so stack the layers until it stays the same."""
+    now = Args(**typed)
+    for _ in range(10):
+        layers = [*(("recipe", values) for values in recipe(now, game)), ("preset", preset(now, game))]
+        if now.learners > 1 and now.lora and not is_tiny(now.model):  # adapters need larger steps
+            layers.append(("recipe", {"lr": 10 * stack(layers, {}).args.lr}))
+        resolved = stack(layers, typed)
+        if resolved.args == now:
+            return resolved
+        now = resolved.args
+    raise UserError(f"the defaults of --env {now.env} undo the conditions under which they apply")
+
+
+def as_played(args: Args) -> Args:
+    """GRPO and GiGPO take each meta-episode apart: the same budget in single episodes, and as many tries in a test."""
+    if not args.single_episodes:
+        return args
+    tries = args.eval_episodes or args.episodes
+    return replace(args, episodes=1, group_size=args.group_size * args.episodes, eval_episodes=tries)

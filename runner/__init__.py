@@ -1,0 +1,1 @@
+"""Around the algorithm: the run folder, checkpoints, logs, and checking flags and games."""
