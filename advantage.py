@@ -14,129 +14,177 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable
-from itertools import pairwise
-from typing import TYPE_CHECKING
+from collections.abc import Hashable, Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from .config import Credit
+from .errors import function_for
 
 if TYPE_CHECKING:
-    from config import Args
-    from rollout import MetaEpisode
+    from .rollout import Group, MetaEpisode, Turn
 
 Stats = dict[str, tuple[float, float, float]]  # by member: decayed count, mean and variance of its returns
-ROUNDING = 1e-12  # of a return's size: a smaller difference is no signal, and must not be scaled up into one
 STATS_DECAY = 0.9  # per step in which the member is drawn
+ROUNDING = 1e-12  # of a return's size: a smaller difference is no signal, and must not be scaled up into one
 
 
-def episode_payments(rewards: list[float], kind: str, gamma_traj: float) -> list[float]:
-    """The paper pays each episode its improvement on the one before.
+# `--returns NAME` is NAME_return: the return at episode n's last turn, given that at the next one's first.
 
-    Those payments sum to the last reward, so without a discount an early episode may lose in
-    order to learn, at no cost. But the -R(n-1) in a payment shrinks with the discount per turn,
-    which pays for stalling after a win. So `differential` books it to the episode that earned it.
+
+def paper_return(rewards: list[float], n: int, later: float, gamma: float) -> float:
+    """Pay each episode its improvement on the one before.
+
+    The payments sum to the last reward, so without a discount an early episode may lose in order
+    to learn, at no cost.
     """
-    if kind == "differential":
-        return [(1 - gamma_traj) * reward for reward in rewards[:-1]] + rewards[-1:]
-    if kind == "paper":
-        return [now - before for before, now in pairwise([0.0, *rewards])]
-    if kind == "final":
-        return [0.0] * (len(rewards) - 1) + rewards[-1:]
-    if kind in ("cumulative", "single"):
-        return rewards
-    raise NotImplementedError(f"--returns {kind} has no branch here")
+    before = rewards[n - 1] if n else 0.0
+    return rewards[n] - before + gamma * later
 
 
-def turn_returns(meta: MetaEpisode, args: Args, gamma_step: float) -> list[float]:
-    """G(n, t) = gamma_step ^ (turns left) * (payment(n) + gamma_traj * G(n + 1, first turn))."""
-    rewards = [1.0 if success else -1.0 for success in meta.successes] if args.success_only else meta.rewards
-    rewards = rewards + rewards[-1:] * (args.episodes - len(rewards))  # or stopping early would forfeit the rest
-    scale = args.reward_scale * meta.task.member.stakes
-    payments = episode_payments([scale * reward for reward in rewards], args.returns, args.gamma_traj)
-    gamma_traj = 0.0 if args.returns == "single" else args.gamma_traj
-    returns, opening, i = [0.0] * len(meta.turns), 0.0, len(meta.turns) - 1
-    for episode in reversed(range(len(payments))):
-        value = opening = payments[episode] + gamma_traj * opening
-        while i >= 0 and meta.turns[i].serves == episode:
-            if meta.turns[i].kind == "action":
-                opening, value = value, value * gamma_step
-            returns[i], i = opening, i - 1  # a reflection takes the opening return of the episode after it
+def differential_return(rewards: list[float], n: int, later: float, gamma: float) -> float:
+    """The paper's, less the reward before. The discount per turn would shrink that, and so pay for stalling."""
+    is_last = n == len(rewards) - 1
+    return rewards[n] if is_last else (1 - gamma) * rewards[n] + gamma * later
+
+
+def final_return(rewards: list[float], n: int, later: float, gamma: float) -> float:
+    is_last = n == len(rewards) - 1
+    return rewards[n] if is_last else gamma * later
+
+
+def cumulative_return(rewards: list[float], n: int, later: float, gamma: float) -> float:
+    return rewards[n] + gamma * later
+
+
+def single_return(rewards: list[float], n: int, later: float, gamma: float) -> float:
+    return rewards[n]
+
+
+def episode_rewards(meta: MetaEpisode, credit: Credit) -> list[float]:
+    rewards = meta.rewards
+    if credit.success_only:
+        rewards = [1.0 if success else -1.0 for success in meta.successes]
+    rewards = rewards + rewards[-1:] * meta.unplayed  # or stopping at a success would forfeit the rest
+    scale = credit.reward_scale * meta.task.member.stakes
+    return [scale * reward for reward in rewards]
+
+
+def turn_returns(meta: MetaEpisode, credit: Credit, gamma_step: float) -> list[float]:
+    """An action's return is its episode's, discounted by the turns that are left in it."""
+    rewards = episode_rewards(meta, credit)
+    episode_return = function_for(globals(), f"{credit.returns}_return")
+    actions = grouped((turn.episode, i) for i, turn in enumerate(meta.turns) if turn.kind == "action")
+
+    returns, openings, later = [0.0] * len(meta.turns), {}, 0.0
+    for n in reversed(range(len(rewards))):
+        value = later = episode_return(rewards, n, later, credit.gamma_traj)
+        for i in reversed(actions[n]):
+            returns[i] = later = value
+            value *= gamma_step
+        openings[n] = later
+    for i, turn in enumerate(meta.turns):
+        if turn.kind == "reflection":  # it takes the opening return of the episode after it
+            returns[i] = openings[turn.serves]
     return returns
 
 
-def turn_scores(meta: MetaEpisode, args: Args, gamma_step: float) -> list[float]:
-    """Each turn's return, less its own penalty."""
-    return [g - turn.penalty for g, turn in zip(turn_returns(meta, args, gamma_step), meta.turns, strict=True)]
+class Row(NamedTuple):
+    """A turn of a group, with its returns less its own penalty."""
+
+    meta: int  # which of the group's meta-episodes it is in
+    turn: Turn
+    score: float
+    undiscounted: float  # the same without the discount per turn, and so its episode's opening return
+
+
+def rows_of(group: Group, credit: Credit) -> list[Row]:
+    rows = []
+    for index, meta in enumerate(group):
+        returns, undiscounted = turn_returns(meta, credit, credit.gamma_step), turn_returns(meta, credit, 1.0)
+        for i, turn in enumerate(meta.turns):
+            rows.append(Row(index, turn, returns[i] - turn.penalty, undiscounted[i] - turn.penalty))
+    return rows
+
+
+# `--estimator NAME` is NAME_estimator: an advantage for each row of a group.
+
+
+def reinforce_estimator(rows: list[Row], running_mean: float, credit: Credit) -> list[float]:
+    return [row.score - running_mean for row in rows]
+
+
+def grpo_estimator(rows: list[Row], running_mean: float, credit: Credit) -> list[float]:
+    return group_term(rows)
+
+
+def gigpo_estimator(rows: list[Row], running_mean: float, credit: Credit) -> list[float]:
+    terms = zip(group_term(rows), step_term(rows, credit), strict=True)
+    return [by_group + by_step for by_group, by_step in terms]
+
+
+def group_term(rows: list[Row]) -> list[float]:
+    """Each turn's episode, against the same episode in the group's other meta-episodes."""
+    episodes = grouped(((row.turn.serves, row.meta), row.undiscounted) for row in rows)
+    alike = grouped((n, mean(scores)) for (n, _), scores in episodes.items())
+    baseline = {n: mean(scores) for n, scores in alike.items()}
+    return [row.undiscounted - baseline[row.turn.serves] for row in rows]
+
+
+def step_term(rows: list[Row], credit: Credit) -> list[float]:
+    """Each turn, against the group's turns at the same anchor."""
+
+    def anchor(turn: Turn) -> Hashable:
+        return turn.kind, turn.anchor, turn.serves if credit.anchor == "episode" else 0
+
+    alike = grouped((anchor(row.turn), row.score) for row in rows)
+    baseline = {key: mean(scores) for key, scores in alike.items()}
+    return [row.score - baseline[anchor(row.turn)] for row in rows]
+
+
+def grouped(pairs: Iterable[tuple[Hashable, Any]]) -> dict[Any, list[Any]]:
+    """The values under each key."""
+    values = defaultdict(list)
+    for key, value in pairs:
+        values[key].append(value)
+    return values
 
 
 def mean(values: list[float]) -> float:
-    """Exact when the values are equal, so that such a group's advantages are 0 and can be skipped."""
+    """Exact when the values are equal, so that such a group's advantages are 0."""
     return values[0] + sum(value - values[0] for value in values) / len(values)
 
 
-def group_term(group: list[MetaEpisode], args: Args) -> list[list[float]]:
-    """Each turn's episode, against the same episode in the group's other meta-episodes."""
-    scores = [turn_scores(meta, args, 1.0) for meta in group]
-    by_episode = defaultdict(list)
-    for meta, row in zip(group, scores, strict=True):
-        own = defaultdict(list)
-        for turn, score in zip(meta.turns, row, strict=True):
-            own[turn.serves].append(score)
-        for episode, values in own.items():
-            by_episode[episode].append(mean(values))
-    baseline = {episode: mean(values) for episode, values in by_episode.items()}
-    return [
-        [score - baseline[turn.serves] for turn, score in zip(meta.turns, row, strict=True)]
-        for meta, row in zip(group, scores, strict=True)
-    ]
-
-
-def step_term(group: list[MetaEpisode], scores: list[list[float]], args: Args) -> list[list[float]]:
-    """Each turn, against the group's turns at the same anchor."""
-    apart = args.anchor == "episode"
-    anchors = [[(turn.kind, turn.anchor, turn.serves if apart else 0) for turn in meta.turns] for meta in group]
-    by_anchor: dict[Hashable, list[float]] = defaultdict(list)
-    for keys, row in zip(anchors, scores, strict=True):
-        for key, score in zip(keys, row, strict=True):
-            by_anchor[key].append(score)
-    baseline = {key: mean(values) for key, values in by_anchor.items()}
-    return [
-        [score - baseline[key] for key, score in zip(keys, row, strict=True)]
-        for keys, row in zip(anchors, scores, strict=True)
-    ]
-
-
-def observe(stats: tuple[float, float, float], rows: list[list[float]]) -> tuple[float, float, float]:
-    """Fold a step's returns, one row per meta-episode, into a running mean and variance."""
+def observe(stats: tuple[float, float, float], metas: list[list[float]]) -> tuple[float, float, float]:
+    """Fold a step's scores, a list for each meta-episode, into a running mean and variance."""
     count, old_mean, old_variance = stats
-    new_mean = mean([mean(row) for row in rows])
-    new_variance = mean([mean([(x - new_mean) ** 2 for x in row]) for row in rows])
-    count = STATS_DECAY * count + len(rows)
-    share, shift = len(rows) / count, new_mean - old_mean
+    new_mean = mean([mean(scores) for scores in metas])
+    new_variance = mean([mean([(x - new_mean) ** 2 for x in scores]) for scores in metas])
+    count = STATS_DECAY * count + len(metas)
+    share, shift = len(metas) / count, new_mean - old_mean
     variance = (1 - share) * old_variance + share * new_variance + share * (1 - share) * shift**2
     return count, old_mean + share * shift, variance
 
 
-def assign(groups: list[list[MetaEpisode]], stats: Stats, args: Args) -> None:
-    """Fold this step into the running `stats`, then set every turn's `advantage`."""
-    scores = [[turn_scores(meta, args, args.gamma_step) for meta in group] for group in groups]
-    owners = [group[0].task.member.name if args.norm == "agent" else "all" for group in groups]
-    rows: dict[str, list[list[float]]] = defaultdict(list)
-    for owner, group_scores in zip(owners, scores, strict=True):
-        rows[owner] += [row for row in group_scores if row]
-    if args.norm != "agent":  # a global norm looks at this batch alone
-        stats.clear()
-    stats |= {owner: observe(stats.get(owner, (0, 0, 0)), rows[owner]) for owner in rows if rows[owner]}
+def score(groups: list[Group], stats: Stats, credit: Credit) -> tuple[list[Group], Stats]:
+    """The groups with every turn's advantage, and the running statistics with this step in them."""
+    tables = [rows_of(group, credit) for group in groups]
+    owners = [group[0].task.member.name if credit.norm == "agent" else "all" for group in groups]
 
-    for group, owner, group_scores in zip(groups, owners, scores, strict=True):
-        _, centre, variance = stats[owner] if args.norm != "none" and owner in stats else (0, 0.0, 1.0)
-        scale = math.sqrt(variance) if args.rescale and variance > (ROUNDING * centre) ** 2 else 1.0
-        if args.estimator == "reinforce":
-            terms = [[[score - centre for score in row] for row in group_scores]]
-        elif args.estimator == "grpo":
-            terms = [group_term(group, args)]
-        elif args.estimator == "gigpo":
-            terms = [group_term(group, args), step_term(group, group_scores, args)]
-        else:
-            raise NotImplementedError(f"--estimator {args.estimator} has no branch here")
-        for meta, *parts in zip(group, *terms, strict=True):
-            for turn, *values in zip(meta.turns, *parts, strict=True):
-                turn.advantage = sum(values) / scale
+    stats = dict(stats) if credit.norm == "agent" else {}  # a global norm looks at this batch alone
+    seen: dict[str, list[list[float]]] = defaultdict(list)
+    for owner, rows in zip(owners, tables, strict=True):
+        seen[owner] += grouped((row.meta, row.score) for row in rows).values()
+    for owner, metas in seen.items():
+        if metas:
+            stats[owner] = observe(stats.get(owner, (0, 0, 0)), metas)
+
+    estimator, scored = function_for(globals(), f"{credit.estimator}_estimator"), []
+    for group, owner, rows in zip(groups, owners, tables, strict=True):
+        _, centre, variance = stats[owner] if credit.norm != "none" and owner in stats else (0, 0.0, 1.0)
+        scale = math.sqrt(variance) if credit.rescale and variance > (ROUNDING * centre) ** 2 else 1.0
+        turns: list[list[Turn]] = [[] for _ in group]
+        for row, value in zip(rows, estimator(rows, centre, credit), strict=True):
+            turns[row.meta].append(row.turn._replace(advantage=value / scale))
+        scored.append([replace(meta, turns=own) for meta, own in zip(group, turns, strict=True)])
+    return scored, stats

@@ -3,46 +3,32 @@
 Compares our logits and chat template with transformers', and our sampler with our trainer.
 """
 
-from __future__ import annotations
-
+import runpy
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Literal
+from pathlib import Path
 
-import cli
-import flags
-from config import Args
-from errors import one_line, require
-from runner import loading
+if __name__ == "__main__":  # go on as part of the package, where the imports below work
+    runpy.run_path(str(Path(__file__).resolve().with_name("__main__.py")), {"SCRIPT": sys.argv[0]}, "__main__")
 
+import torch
+from transformers import AutoModelForCausalLM
 
-@dataclass(frozen=True)
-class CheckArgs:
-    """Check that nanomage computes a model as transformers does. It needs room for two fp32 copies."""
-
-    model: str = Args.model
-    """A Hugging Face id or folder."""
-    device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
-    """The first of these that there is."""
+from .config import Settings
+from .engine import chat, hardware, lora
+from .engine.backward import Trainer
+from .engine.generate import Request, Sampler, Sampling
+from .engine.prefix import Tree, run_tree
+from .rollout import Turn
+from .runner import agent as agents
+from .runner import loading
 
 
-def checks(args: Args) -> Iterator[tuple[str, float, float]]:
+def checks(settings: Settings) -> Iterator[tuple[str, float, float]]:
     """Each check's name, its error, and the largest error that passes."""
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    import agent as agents
-    import chat
-    import hardware
-    import lora
-    import loss
-    from generate import Request, Sampler, Sampling
-    from prefix import Tree, run_tree
-    from rollout import Turn
-
-    game = loading.load(args.env)
-    net, prompter, _ = agents.load(args.model, game, replace(args, dtype="fp32"))
+    game = loading.load(settings)
+    agent = agents.load(settings.run.model, game, settings.but(dtype="fp32"))
+    net, prompter = agent.model, agent.prompter(game, settings.play)
     net.requires_grad_(False)
     tokenizer, message = prompter.chat.tokenizer, [{"role": "user", "content": game.RULES}]
     for think in (False, True) if tokenizer.chat_template else ():
@@ -58,22 +44,22 @@ def checks(args: Args) -> Iterator[tuple[str, float, float]]:
     spans = [tree.add(ids)]
     logits = net.logits(run_tree(net, tree, spans))
     with torch.no_grad():
-        oracle = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(net.device)
+        oracle = AutoModelForCausalLM.from_pretrained(settings.run.model, dtype=torch.float32).to(net.device)
         expected = oracle(torch.tensor([ids], device=net.device)).logits[0, :, : net.vocab]
     del oracle
     yield "largest logit difference from transformers", (logits - expected).abs().max().item(), 5e-3
 
     choices = prompter.choices(("check", "bet", "bet it all"))
     requests = [Request(ids[: len(ids) - i], i, 20, choices=choices * (i % 2)) for i in range(8)]
-    for net.dtype in dict.fromkeys([torch.float32, hardware.pick(args.device, "auto")[1]]):
-        replies = Sampler(net, Sampling(args.temperature), args.cache_tokens)(requests)
+    for net.dtype in dict.fromkeys([torch.float32, hardware.pick(settings.hardware.device, "auto")[1]]):
+        replies = Sampler(net, Sampling(), settings.hardware.cache_tokens)(requests)
         turns = [Turn("action", 0, r.prompt, reply, r.choices) for r, reply in zip(requests, replies, strict=True)]
         net.norm.requires_grad_(True)  # enough for the trainer to run, with no room needed for gradients
-        sums = loss.backward(net, None, turns, args, 0.0, 0.2, 1)
+        sums = Trainer(net, Sampling(), 1024).backward(turns, lambda t: (t.log_ratio.abs(), {}))
         limit = 1e-4 if net.dtype == torch.float32 else 0.1
         yield (
             f"mean log-probability gap of sampler and trainer, {net.dtype}",
-            sums["logprob_gap"] / sums["targets"],
+            sums["loss"] / sums["trained"],
             limit,
         )
 
@@ -87,16 +73,10 @@ def checks(args: Args) -> Iterator[tuple[str, float, float]]:
     yield f"share of an adapter's effect that the sampler misses, {net.dtype}", abs(missed.item()), 0.5
 
 
-def main() -> None:
-    with one_line():
-        args, failed = flags.for_new_run(cli.given(CheckArgs)).args, False
-        require(args.model != "tiny", "--model tiny has no files to check: give a run's model folder")
-        for name, error, limit in checks(args):
-            failed |= not error <= limit
-            print(f"{'ok  ' if error <= limit else 'FAIL'}  {name}: {error:.2g} (at most {limit:g})", flush=True)
+def main(settings: Settings) -> None:
+    failed = False
+    for name, error, limit in checks(settings):
+        failed |= not error <= limit
+        print(f"{'ok  ' if error <= limit else 'FAIL'}  {name}: {error:.2g} (at most {limit:g})", flush=True)
     if failed:
         sys.exit(1)
-
-
-if __name__ == "__main__":
-    main()

@@ -8,34 +8,31 @@ typed, so typing a value that a run has anyway changes nothing.
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_type_hints
 
-from errors import UserError, require
+from .envs import Split
+from .errors import UserError, require
 
-VERSION = "0.4.0"
 Values = dict[str, Any]
 Preset = Literal["paper", "mage", "react", "reflexion", "grpo", "gigpo", "lamer"]
+Memory = Literal["both", "reflections", "history", "none"]
+Style = Literal["choose", "think"]
+Seat = Literal["both", "first", "second"]
+Deal = Literal["replay", "fresh"]
+Device = Literal["auto", "cuda", "mps", "cpu"]
+Dtype = Literal["auto", "bf16", "fp32"]
 
 
 @dataclass(frozen=True)
-class Args:
-    """Train a language model to play several episodes against one unknown opponent, and to be best in the last.
+class Run:
+    """The run."""
 
-    Defaults depend on the game, the model and the preset. Add --show-settings to any command to see them.
-    """
-
-    env: str = "poker"
-    """poker, tictactoe, probe, sokoban, minesweeper, webshop, alfworld, or a .py file. Each has its own defaults."""
-    levels: Path | None = None
-    """A file of Sokoban levels, in place of generated rooms."""
-    split_by_place: Annotated[bool, "no flag"] = False
-    """Runs of format 1 hold out a file's levels by their place in it, and not by their content."""
-    data: Path | None = None
-    """The folder of WebShop's or ALFWorld's files."""
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """A Hugging Face id or folder (Llama, Qwen2, Qwen3), or `tiny`, which has its own defaults and needs no network."""
+    preset: Preset | None = None
+    """The paper's whole recipe; its method alone (mage); or a baseline, at the same budget of episodes."""
     steps: int = 28
     """Train until this step."""
     seed: int = 0
@@ -44,8 +41,29 @@ class Args:
     """The run folder, which must be new or empty. By default, the next free runs/ENV-N."""
     resume: Path | None = None
     """Continue the run in this folder."""
-    preset: Preset | None = None
-    """The paper's whole recipe; its method alone (mage); or a baseline, at the same budget of episodes."""
+    save_minutes: float = 5.0
+    """Time between checkpoints; 0 saves at every step."""
+    tensorboard: bool = False
+    """Also write the metrics to RUN/tensorboard, live."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """The game, and its files."""
+
+    env: str = "poker"
+    """poker, tictactoe, probe, sokoban, minesweeper, webshop, alfworld, or a .py file. Each has its own defaults."""
+    levels: Path | None = None
+    """A file of Sokoban levels, in place of generated rooms."""
+    split_by_place: bool = False
+    """Runs of format 1 hold out a file's levels by their place in it, and not by their content."""
+    data: Path | None = None
+    """The folder of WebShop's or ALFWorld's files."""
+
+
+@dataclass(frozen=True)
+class Tasks:
+    """The pool of opponents, and the tasks drawn from it (population.py)."""
 
     pop_size: int = 8
     """How many of the game's opponents or task classes are in the pool, at most."""
@@ -63,33 +81,58 @@ class Args:
     """Multiply the first members' rewards by these, in the returns."""
     switch_at: int = 0
     """From this episode on, another member of the pool takes over unannounced; 0 is never."""
-    seat: Literal["both", "first", "second"] = "both"
+    seat: Seat = "both"
     """Where the agent sits."""
-    deal: Literal["replay", "fresh"] = "replay"
-    """Whether each episode replays the same deal."""
+    groups: int = 96
+    """Tasks in a step."""
+    group_size: int = 4
+    """Meta-episodes on each task."""
+    mixed_groups: bool = False
+    """Give each meta-episode of a group its own opponent. Brings --norm global."""
+
+    @property
+    def named(self) -> list[str]:
+        return [*self.opponents, *self.join]
+
+
+@dataclass(frozen=True)
+class Play:
+    """Meta-episodes, memory and replies (rollout.py, prompts.py)."""
+
     episodes: int = 3
     """Episodes in a meta-episode."""
+    deal: Deal = "replay"
+    """Whether each episode replays the same deal."""
     stop_at_success: bool = False
     """End a meta-episode at its first success."""
-
-    memory: Literal["both", "reflections", "history", "none"] = "both"
+    memory: Memory = "both"
     """What crosses episodes: the model's reflections, the record of what it saw, both or nothing."""
     memory_size: int = 5
     """How many of the newest episodes are remembered."""
-    style: Literal["choose", "think"] = "choose"
-    """Sample among the legal actions, or reason freely and then give a tagged answer."""
-    thinking: bool = False
-    """In the think style, reason at length, in the model's thinking mode if it has one. Brings longer replies."""
     fade_steps: int = 0
     """With --memory reflections: show the history instead to a share of groups, which falls to 0 over these steps."""
     form: bool = False
     """In the choose style, a reflection is one of the lines of the game's form, in place of free text."""
+    style: Style = "choose"
+    """Sample among the legal actions, or reason freely and then give a tagged answer."""
+    thinking: bool = False
+    """In the think style, reason at length, in the model's thinking mode if it has one. Brings longer replies."""
     reflection_tokens: int = 8
     """The longest reflection in the choose style. The model may end it sooner."""
     reply_tokens: int = 256
     """The longest reply in the think style."""
     prompt_tokens: int = 4096
     """The longest prompt. Past it, or past the model's context, the oldest memory is dropped and counted."""
+    invalid_cost: float = 0.5
+    """The penalty on a reply with no valid answer."""
+    length_cost: float = 0.0
+    """The penalty on a think-style reply at its limit. It falls to 0 at half the limit."""
+
+
+@dataclass(frozen=True)
+class Dice:
+    """How replies are drawn in training."""
+
     temperature: float = 1.0
     """For sampling in training."""
     top_k: int = 0
@@ -97,12 +140,11 @@ class Args:
     top_p: float = 1.0
     """Sample among the likeliest tokens that have this much probability."""
 
-    groups: int = 96
-    """Tasks in a step."""
-    group_size: int = 4
-    """Meta-episodes on each task."""
-    mixed_groups: bool = False
-    """Give each meta-episode of a group its own opponent. Brings --norm global."""
+
+@dataclass(frozen=True)
+class Credit:
+    """From rewards to advantages (advantage.py)."""
+
     returns: Literal["differential", "paper", "final", "cumulative", "single"] = "differential"
     """Pay for improving on the episode before; that by the paper's formula; for the last; for all; for each alone."""
     gamma_step: float = 0.95
@@ -121,10 +163,11 @@ class Args:
     """Multiplies rewards in the returns, which sets their size against the penalties."""
     success_only: bool = False
     """In the returns, pay 1 for a success and -1 for anything else, in place of the game's reward."""
-    invalid_cost: float = 0.5
-    """The penalty on a reply with no valid answer."""
-    length_cost: float = 0.0
-    """The penalty on a think-style reply at its limit. It falls to 0 at half the limit."""
+
+
+@dataclass(frozen=True)
+class Update:
+    """The policy gradient and the optimiser (loss.py)."""
 
     lr: float = 4e-5
     """AdamW's peak learning rate."""
@@ -140,18 +183,10 @@ class Args:
     """Exploration falls over this many steps, and the learning rate over their second half. Follows --steps."""
     lr_floor: float = 0.2
     """The last learning rate, as a share of --lr."""
-    explore: float = 0.25
-    """The first exploration budget: the weight of KL(uniform, policy) over legal actions, or the top two tokens."""
     explore_floor: float = 0.1
     """The last exploration budget, as a share of --explore."""
     form_explore: float = 0.0
     """The share of the exploration budget that applies to a form's lines."""
-    entropy: float = 0.0
-    """The weight of an entropy bonus on every trained token."""
-    kl: float = 0.0
-    """The weight of the pull toward the starting model, whose gradient is that of KL(starting model, policy)."""
-    form_kl: float = 0.0
-    """The weight of KL(starting model, policy) over a form's lines, which keeps a pretrained model's lines true."""
     reflection_weight: float = 0.02
     """The weight of a reflection's token in the loss, where an action's is 1."""
     minibatch: int = 400
@@ -163,6 +198,25 @@ class Args:
     lora: int = 0
     """Train adapters of this rank; 0 trains every weight."""
 
+
+@dataclass(frozen=True)
+class Terms:
+    """The weights of the loss's other terms (loss.py)."""
+
+    explore: float = 0.25
+    """The first exploration budget: the weight of KL(uniform, policy) over legal actions, or the top two tokens."""
+    form_kl: float = 0.0
+    """The weight of KL(starting model, policy) over a form's lines, which keeps a pretrained model's lines true."""
+    entropy: float = 0.0
+    """The weight of an entropy bonus on every trained token."""
+    kl: float = 0.0
+    """The weight of the pull toward the starting model, whose gradient is that of KL(starting model, policy)."""
+
+
+@dataclass(frozen=True)
+class Team:
+    """A population of learners."""
+
     learners: int = 1
     """Train this many policies side by side, each with its own exploration. Brings --lora 16, unless they are tiny."""
     select_every: int = 10
@@ -170,13 +224,18 @@ class Args:
     select_share: float = 0.25
     """The worst of this share, rounded up, are then replaced by perturbed copies of the best; 0 replaces none."""
 
+
+@dataclass(frozen=True)
+class Test:
+    """The evaluations before and after training (eval.py)."""
+
     eval_episodes: int = 0
     """Episodes in an evaluated meta-episode; 0 is as in training."""
     test_reflections: bool = False
     """Evaluate again with the reflections blanked, and with them swapped between tasks."""
     eval_tasks: int = 256
     """Meta-episodes per evaluation, where it cannot be exact."""
-    eval_split: Literal["test", "train", "all"] = "test"
+    eval_split: Split = "test"
     """Which deals to evaluate on, in a game that holds some out."""
     eval_temperature: float = 0.0
     """For evaluation; 0 is greedy."""
@@ -185,9 +244,14 @@ class Args:
     eval_top_p: float = 1.0
     """For evaluation."""
 
-    device: Literal["auto", "cuda", "mps", "cpu"] = "auto"
+
+@dataclass(frozen=True)
+class Hardware:
+    """Speed and memory. These leave what is learned alone."""
+
+    device: Device = "auto"
     """The first of these that there is."""
-    dtype: Literal["auto", "bf16", "fp32"] = "auto"
+    dtype: Dtype = "auto"
     """For computing: bf16 where the hardware is fast at it. Trained weights are always fp32."""
     token_budget: int = 0
     """Tokens per forward and backward pass, which bounds memory and leaves the gradient alone. 0 suits the device."""
@@ -197,29 +261,58 @@ class Args:
     """Activation checkpointing: far less memory, for a second forward pass."""
     shard: bool = False
     """Under torchrun, split the layers and their optimiser state across processes (FSDP2)."""
-    save_minutes: float = 5.0
-    """Time between checkpoints; 0 saves at every step."""
-    tensorboard: bool = False
-    """Also write the metrics to RUN/tensorboard, live."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Train a language model to play several episodes against one unknown opponent, and to be best in the last.
+
+    Defaults depend on the game, the model and the preset. Add --show-settings to any command to see them.
+    """
+
+    run: Run
+    game: Source
+    tasks: Tasks
+    play: Play
+    sampling: Dice
+    credit: Credit
+    update: Update
+    terms: Terms
+    team: Team
+    test: Test
+    hardware: Hardware
+
+    @staticmethod
+    def of(values: Values) -> Settings:
+        """From flags' names and values. Those that are left out are the dataclasses'."""
+        return Settings(
+            *(kind(**{x.name: values[x.name] for x in fields(kind) if x.name in values}) for kind in SECTIONS)
+        )
+
+    def flat(self) -> Values:
+        return {name: value for section in vars(self).values() for name, value in vars(section).items()}
+
+    def but(self, **changes: Any) -> Settings:
+        return Settings.of(self.flat() | changes)
 
     @property
     def needs_reference(self) -> bool:
-        """Whether the loss looks at the starting model."""
-        return bool(self.kl or self.form_kl)
-
-    @property
-    def single_episodes(self) -> bool:
-        return self.preset in ("grpo", "gigpo")
+        """Whether the loss looks at the starting model, as a term does whose name ends in kl."""
+        return any(weight for name, weight in vars(self.terms).items() if name.endswith("kl"))
 
     @property
     def variants(self) -> tuple[str, ...]:
         """Which of the game's VARIANTS to play."""
-        wanted = {"paper": self.preset == "paper" and self.style == "think", "split by place": self.split_by_place}
-        return tuple(name for name in wanted if wanted[name])
+        paper = self.run.preset == "paper" and self.play.style == "think"
+        return tuple(name for name, on in [("paper", paper), ("split by place", self.game.split_by_place)] if on)
 
 
+SECTIONS = list(get_type_hints(Settings).values())
+NO_FLAG = {"split_by_place"}
+# The flags that --help opens with.
+COMMON = "env model preset pop_size episodes memory style deal steps seed out resume"
 # These leave what is learned alone, so a resumed run may change them.
-INCIDENTAL = {"device", "dtype", "token_budget", "cache_tokens", "recompute", "shard", "save_minutes", "tensorboard"}
+INCIDENTAL = {*(each.name for each in fields(Hardware)), "save_minutes", "tensorboard"}
 
 # Recipes: defaults that suit a size of model or a way of playing. A game's own, in its file, go over these.
 TINY = {"steps": 150, "lr": 1e-3, "token_budget": 16384, "dtype": "fp32"}
@@ -282,7 +375,7 @@ SCHEDULES = ("decay_steps", "warmup_steps", "fade_steps")  # in steps, so they s
 
 
 class Resolved(NamedTuple):
-    args: Args
+    settings: Settings
     sources: dict[str, str]  # the layer that gave each value
     changed: set[str]  # the typed flags that made a difference
 
@@ -300,35 +393,35 @@ def whole_pool(game: Values) -> Values:
     return {"pop_size": 8 if callable(game.get("pool")) else 1000, "opponents": (), "weights": (), "join": ()}
 
 
-def recipe(now: Args, game: Values) -> list[Values]:
+def recipe(now: Settings, game: Values) -> list[Values]:
     """What suits these settings. `game` is what the game's file defines."""
-    tiny, think, only_reflections = is_tiny(now.model), now.style == "think", now.memory == "reflections"
+    tiny, think, only_reflections = is_tiny(now.run.model), now.play.style == "think", now.play.memory == "reflections"
     own = game.get("DEFAULTS", {}) | (game.get("TINY", {}) if tiny else {})
-    free_text = think or now.reflection_tokens != own.get("reflection_tokens", Args.reflection_tokens)
+    free_text = think or now.play.reflection_tokens != own.get("reflection_tokens", Play.reflection_tokens)
     parts = [
         (True, whole_pool(game)),
         (tiny, TINY),
         (only_reflections, REFLECTIONS_ONLY | {"form": bool(game.get("FORM")) and not free_text}),
-        (only_reflections and now.form, TINY_WITH_FORM if tiny else WITH_FORM),
+        (only_reflections and now.play.form, TINY_WITH_FORM if tiny else WITH_FORM),
         (think, THINK),
-        (now.thinking, THINKING),
-        (now.mixed_groups, {"norm": "global"}),
-        (now.learners > 1 and not tiny, {"lora": 16}),
+        (now.play.thinking, THINKING),
+        (now.tasks.mixed_groups, {"norm": "global"}),
+        (now.team.learners > 1 and not tiny, {"lora": 16}),
         (True, game.get("DEFAULTS", {})),
         (tiny, game.get("TINY", {})),
-        (tiny and now.deal == "fresh", game.get("TINY_FRESH", {})),
+        (tiny and now.play.deal == "fresh", game.get("TINY_FRESH", {})),
     ]
     return [values for applies, values in parts if applies]
 
 
-def preset(now: Args, game: Values) -> Values:
-    if now.preset == "paper":
-        values = PAPER | {"thinking": now.style == "think"} | game.get("PAPER", {})
-        return values | whole_pool(game) if now.levels else values  # a level file has its own classes
-    if now.preset is None:
+def preset(now: Settings, game: Values) -> Values:
+    if now.run.preset == "paper":
+        values = PAPER | {"thinking": now.play.style == "think"} | game.get("PAPER", {})
+        return values | whole_pool(game) if now.game.levels else values  # a level file has its own classes
+    if now.run.preset is None:
         return {}
-    free_text = {"form": False} if now.preset == "reflexion" else {}
-    return MAGE | game.get("MAGE", {}) | free_text | BASELINES.get(now.preset, {})
+    free_text = {"form": False} if now.run.preset == "reflexion" else {}
+    return MAGE | game.get("MAGE", {}) | free_text | BASELINES.get(now.run.preset, {})
 
 
 def with_effects(layer: Values, beneath: Values) -> Values:
@@ -348,31 +441,31 @@ def with_effects(layer: Values, beneath: Values) -> Values:
 
 def stack(layers: list[tuple[str, Values]], typed: Values) -> Resolved:
     """Lay named layers over the dataclass, and the command line over them."""
-    values = asdict(Args())
+    values = Settings.of({}).flat()
     sources = dict.fromkeys(values, "dataclass")
     for source, layer in [*layers, ("command line", typed)]:
         beneath, values = values, values | with_effects(layer, values)
         sources |= {name: source for name in values if name in layer or values[name] != beneath[name]}
-    return Resolved(Args(**values), sources, {name for name in typed if typed[name] != beneath[name]})
+    return Resolved(Settings.of(values), sources, {name for name in typed if typed[name] != beneath[name]})
 
 
 def resolve(typed: Values, game: Values) -> Resolved:
     """Which recipes apply depends on the result, so stack the layers until it stays the same."""
-    now = Args(**typed)
+    now = Settings.of(typed)
     for _ in range(10):
         layers = [*(("recipe", values) for values in recipe(now, game)), ("preset", preset(now, game))]
-        if now.learners > 1 and now.lora and not is_tiny(now.model):  # adapters need larger steps
-            layers.append(("recipe", {"lr": 10 * stack(layers, {}).args.lr}))
+        if now.team.learners > 1 and now.update.lora and not is_tiny(now.run.model):  # adapters need larger steps
+            layers.append(("recipe", {"lr": 10 * stack(layers, {}).settings.update.lr}))
         resolved = stack(layers, typed)
-        if resolved.args == now:
+        if resolved.settings == now:
             return resolved
-        now = resolved.args
-    raise UserError(f"the defaults of --env {now.env} undo the conditions under which they apply")
+        now = resolved.settings
+    raise UserError(f"the defaults of --env {now.game.env} undo the conditions under which they apply")
 
 
-def as_played(args: Args) -> Args:
+def as_played(settings: Settings) -> Settings:
     """GRPO and GiGPO take each meta-episode apart: the same budget in single episodes, and as many tries in a test."""
-    if not args.single_episodes:
-        return args
-    tries = args.eval_episodes or args.episodes
-    return replace(args, episodes=1, group_size=args.group_size * args.episodes, eval_episodes=tries)
+    if settings.run.preset not in ("grpo", "gigpo"):
+        return settings
+    episodes, tries = settings.play.episodes, settings.test.eval_episodes or settings.play.episodes
+    return settings.but(episodes=1, group_size=settings.tasks.group_size * episodes, eval_episodes=tries)

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import random
 import zlib
-from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from errors import require
+from .errors import UserError as UserError  # a game takes these two from here
+from .errors import require as require
 
 BLANK = "..."  # in a turn's only action, as in `search[...]`, it stands for words of the model's own
-# The opponent may be LIVE: a model or a person. At its turn, a game then says `action = yield WAIT`. See rivals.py.
+# The opponent may be LIVE: a model or a person. At its turn, a game then says `action = yield WAIT`.
 LIVE: Any = object()
 WAIT: Any = object()
 Split = Literal["train", "test", "all"]
@@ -108,40 +109,9 @@ def belongs(level: object, deal: int, one_in: int = 8) -> bool:
     return (zlib.crc32(repr(level).encode()) % one_in == 0) == (deal % 2 == 1)
 
 
-def is_file(env: str) -> bool:
-    return env.endswith(".py")
-
-
-def same_game(a: str, b: str) -> bool:
-    """One file in place of another is taken to be the same game, moved or edited."""
-    return a == b or (is_file(a) and is_file(b))
-
-
 def advance(generator: Generator[Any, Any, Any], value: Any) -> Any:
     """What a generator yields next, or what it returns."""
     try:
         return generator.send(value)
     except StopIteration as stop:
         return stop.value
-
-
-def random_play(episode: Episode, rng: random.Random) -> Iterator[Ask | End]:
-    action = None
-    while isinstance(seen := advance(episode, action), Ask):
-        yield seen
-        action = rng.choice(seen.actions).replace(BLANK, seen.text)
-    yield seen
-
-
-def sample_texts(game: Game, episodes: int = 200) -> Iterator[str]:
-    """What a random player reads and writes: the tiny model's vocabulary."""
-    luck, opponents = Luck(0), [game.opponent(name) for name in game.pool(8)]
-    tasks = [(opponent, deals) for opponent in opponents if (deals := game.deals(opponent, "train"))]
-    yield game.RULES
-    for i in range(episodes):
-        opponent, deals = tasks[i % len(tasks)]
-        episode = game.play(opponent, luck.below(game.SEATS), deals[luck.below(len(deals))], luck)
-        for seen in random_play(episode, luck.random):
-            yield seen.text
-            if isinstance(seen, Ask):
-                yield from (seen.view, *(f" {action}" for action in seen.actions))

@@ -4,7 +4,9 @@ import io
 import sys
 import unicodedata
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
 
 
 class UserError(Exception):
@@ -18,6 +20,12 @@ class GameError(UserError):
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UserError(message)
+
+
+def function_for(names: dict[str, Any], name: str) -> Any:
+    """A choice such as `--returns final` is the function `final_return`, among a module's `names`."""
+    require(name in names, f"{Path(names['__file__']).name} has no function {name}: write it")
+    return names[name]
 
 
 def printable(text: str, keep: str = "") -> str:
@@ -46,7 +54,10 @@ def one_line() -> Iterator[None]:
             yield
     except (UserError, OSError) as error:
         sys.exit("error: " + printable(shortened("; ".join([str(error), *getattr(error, "__notes__", ())]), 800)))
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as stop:
+        with suppress(OSError):  # the terminal may be gone
+            for advice in getattr(stop, "__notes__", ()):
+                print(printable(f"Stopped; {advice}"), flush=True)
         sys.exit(130)
 
 

@@ -1,51 +1,68 @@
-"""The objective, and its gradient on the prefix tree.
+"""The objective, and the optimiser's loop. The engine computes the log-probabilities and the gradient.
 
 Where it departs from the textbook:
-- The layers run once per node, and a target is a (node, token) pair: a fork has several.
-- Logits exist only at targets, a chunk at a time, and only for the legal tokens of a choice.
 - The ratio's denominator is the probability with which the sampler really drew the token. In bf16
   that differs a little from the trainer's, and dividing by it is what keeps the gradient unbiased.
+- A choice is scored over its legal tokens alone, and a token that was forced is not trained.
 """
 
-from __future__ import annotations
-
+import math
+import random
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+from torch.optim import Optimizer
 
-from generate import Sampling, legal_next, padded
-from model import Transformer
-from prefix import Ids, Span, Tree, run_tree
-from rollout import Turn
-
-if TYPE_CHECKING:
-    from config import Args
-
-LOGITS_AT_ONCE = {"cpu": 2**23, "mps": 2**24, "cuda": 2**27}
-Reference = Callable[[], AbstractContextManager[Transformer]]  # lends the starting model, for the KL
+from .config import Settings, Terms, Update
+from .engine.backward import Tokens, Trainer, minibatches
+from .errors import function_for
+from .rollout import Turn
 
 
-class Targets(NamedTuple):
-    """Trained tokens at a few nodes. All but the first two have one entry per token."""
+class Facts(NamedTuple):
+    """What the loss knows of the turn that each token is from. All are [tokens]."""
 
-    nodes: Tensor
-    legal: Tensor | None  # [nodes, choices], or None for free text
-    row: Tensor  # into `nodes`
-    column: Tensor  # into the row's legal tokens, or the vocabulary
-    sampled: Tensor  # log-probability
     advantage: Tensor
     in_reflection: Tensor
+    thought: Tensor
 
 
 def clipped_loss(log_ratio: Tensor, advantage: Tensor, clip: float, dual_clip: float) -> Tensor:
     """PPO's loss per token. The dual clip bounds what a bad token that became likelier can cost."""
     ratio = log_ratio.clamp(-20, 20).exp()
-    return -advantage * torch.where(advantage >= 0, ratio.clamp(max=1 + clip), ratio.clamp(max(1 - clip, 0), dual_clip))
+    if_good = ratio.clamp(max=1 + clip)
+    if_bad = ratio.clamp(max(1 - clip, 0), dual_clip)
+    return -advantage * torch.where(advantage >= 0, if_good, if_bad)
+
+
+# Each weight NAME in config.Terms multiplies NAME_term, which gives a loss for each token.
+
+
+def explore_term(t: Tokens, facts: Facts, settings: Update) -> Tensor:
+    """KL(uniform, policy), up to a constant. Unlike entropy's, its gradient lasts when the policy is sure."""
+    if t.legal is None:  # thinking has no legal set, so its two likeliest tokens stand in
+        return -t.logp.topk(2).values.mean(1)[t.row] * facts.thought
+    share = torch.where(facts.in_reflection, settings.form_explore, 1.0)
+    return -share * (t.logp.sum(1) / t.legal.sum(1))[t.row]
+
+
+def form_kl_term(t: Tokens, facts: Facts, settings: Update) -> Tensor:
+    """KL(starting model, policy) over a form's lines, up to a constant."""
+    assert t.start_logp is not None
+    return -(t.start_logp.exp() * t.logp).sum(1)[t.row] * (facts.in_reflection & (t.legal is not None))
+
+
+def entropy_term(t: Tokens, facts: Facts, settings: Update) -> Tensor:
+    return (t.logp.exp() * t.logp).sum(1)[t.row]
+
+
+def kl_term(t: Tokens, facts: Facts, settings: Update) -> Tensor:
+    assert t.start_logp is not None
+    return k3(t.start_logp[t.row, t.column] - t.logp[t.row, t.column])
 
 
 def k3(log_ratio: Tensor) -> Tensor:
@@ -58,119 +75,56 @@ def k3(log_ratio: Tensor) -> Tensor:
     return near.exp() * (1 + log_ratio - near) - log_ratio - 1
 
 
-def token_losses(
-    logits: Tensor, reference: Tensor | None, t: Targets, args: Args, explore: float, clip: float
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """The summed loss of some targets, and sums for the metrics."""
-    logp, cut = Sampling(args.temperature, args.top_k, args.top_p).log_probs(logits)
-    log_ratio = logp[t.row, t.column] - t.sampled
-    loss = clipped_loss(log_ratio, t.advantage, clip, args.dual_clip)
-    sums = {"logprob_gap": log_ratio.abs().sum(), "clipped": (log_ratio.expm1().abs() > clip).sum()}
+def token_losses(t: Tokens, turns: list[Turn], settings: Update, terms: Terms) -> tuple[Tensor, dict[str, Tensor]]:
+    """Each token's loss, and its metrics. Every turn counts, with or without an advantage."""
+    own = [turns[i] for i in t.example.tolist()]
+    tensor = partial(torch.tensor, device=t.row.device)
+    facts = Facts(
+        advantage=tensor([turn.advantage for turn in own]),
+        in_reflection=tensor([turn.kind == "reflection" for turn in own]),
+        thought=tensor([turn.thought for turn in own]),
+    )
+    loss = clipped_loss(t.log_ratio, facts.advantage, settings.clip, settings.dual_clip)
+    for name, weight in vars(terms).items():
+        if weight:
+            loss = loss + weight * function_for(globals(), f"{name}_term")(t, facts, settings)
 
-    if cut is not None:  # the regularisers see the whole distribution, or they could not bring a token back
-        logp = Sampling(args.temperature).log_probs(logits)[0]
-    start = None if reference is None else Sampling(args.temperature).log_probs(reference)[0]
-    if t.legal is not None:
-        legal = t.legal >= 0
-        logp = logp.masked_fill(~legal, 0)
-        # KL(uniform, policy), up to a constant. Unlike entropy's, its gradient lasts when the policy is sure.
-        share = torch.where(t.in_reflection, args.form_explore, 1.0)
-        loss = loss - explore * share * (logp.sum(1) / legal.sum(1))[t.row]
-        if start is not None and args.form_kl:  # KL(start, policy), likewise
-            loss = loss - args.form_kl * t.in_reflection * (start.exp() * logp).sum(1)[t.row]
-    elif args.style == "think":  # free text has no legal set, so its two likeliest tokens stand in
-        loss = loss - explore * logp.topk(2).values.mean(1)[t.row]
-    if args.entropy:
-        loss = loss + args.entropy * (logp.exp() * logp).sum(1)[t.row]
-    if start is not None:
-        kl = k3(start[t.row, t.column] - logp[t.row, t.column])
-        loss, sums["kl"] = loss + args.kl * kl, kl.sum()
-    return (loss * torch.where(t.in_reflection, args.reflection_weight, 1.0)).sum(), sums
+    metrics = {"logprob_gap": t.log_ratio.abs(), "clipped": t.log_ratio.expm1().abs() > settings.clip}
+    if t.start_logp is not None:
+        metrics["kl"] = kl_term(t, facts, settings)
+    return loss * torch.where(facts.in_reflection, settings.reflection_weight, 1.0), metrics
 
 
-def decisions(turn: Turn) -> list[tuple[int, Ids]]:
-    """The trained tokens of a reply: index and legal tokens (none if free). Forced ones are left out."""
-    ids = turn.reply.ids
-    if not turn.choices:
-        return [(i, ()) for i in range(len(ids))]
-    return [(i, legal) for i in range(len(ids)) if len(legal := legal_next(turn.choices, ids[:i])) > 1]
+def schedule(step: int, settings: Update, terms: Terms) -> tuple[float, float]:
+    """The learning rate and the exploration budget of a step."""
+    left = max(0.0, 1 - step / settings.decay_steps)
+    warm = min(1.0, (step + 1) / (settings.warmup_steps + 1))
+    lr = settings.lr * warm * max(settings.lr_floor, min(1.0, 2 * left))
+    return lr, terms.explore * max(settings.explore_floor, left)
 
 
-def context(turn: Turn) -> Ids:
-    """The tokens that the layers must see in order to score a turn."""
-    return turn.prompt + turn.reply.ids[:-1]
+def update(
+    turns: list[Turn], trainer: Trainer, optimizer: Optimizer, settings: Settings, step: int
+) -> dict[str, float]:
+    """An optimiser step on each minibatch of the turns. Returns metrics."""
+    lr, explore = schedule(step, settings.update, settings.terms)
+    terms = replace(settings.terms, explore=explore)
+    for group in optimizer.param_groups:
+        group["lr"] = lr
 
+    batches = minibatches(turns, settings.update.minibatch or len(turns), random.Random(f"{settings.run.seed} {step}"))
+    sums: Counter[str] = Counter()
+    norms = []
+    for i, batch in enumerate(batches):
+        # Until the weights move, a ratio other than 1 is only rounding, and clipping it would be a bias.
+        now = settings.update if i else replace(settings.update, clip=math.inf)
+        sums.update(trainer.backward(batch, partial(token_losses, turns=batch, settings=now, terms=terms)))
+        norm = trainer.clip(settings.update.grad_norm)
+        if math.isfinite(norm):
+            norms.append(norm)
+            optimizer.step()
+        optimizer.zero_grad()
 
-def lay_out(turns: list[Turn], model: Transformer, args: Args) -> tuple[Tree, list[Span], list[Targets]]:
-    """Put turns in a tree, and their targets in chunks whose logits are small enough to hold."""
-    tree, device = Tree(), model.device
-    spans = []
-    at: dict[tuple[int, Ids], list[tuple[float, ...]]] = {}
-    for turn in turns:
-        span = tree.add(context(turn))
-        if span.start < len(span.path):
-            spans.append(span)
-        nodes, (ids, logprobs) = span.path[len(turn.prompt) - 1 :].tolist(), turn.reply
-        for i, legal in decisions(turn):
-            column = legal.index(ids[i]) if legal else ids[i]
-            at.setdefault((nodes[i], legal), []).append(
-                (column, logprobs[i], turn.advantage, turn.kind == "reflection")
-            )
-
-    def chunks(keys: list[tuple[int, Ids]], width: int) -> Iterator[Targets]:
-        size = max(1, LOGITS_AT_ONCE[device.type] // width)
-        for first in range(0, len(keys), size):
-            nodes, legal = zip(*keys[first : first + size], strict=True)
-            rows = [(row, *target) for row, key in enumerate(keys[first : first + size]) for target in at[key]]
-            columns = [torch.tensor(column, device=device) for column in zip(*rows, strict=True)]
-            yield Targets(
-                torch.tensor(nodes, device=device), padded(list(legal), device) if legal[0] else None, *columns
-            )
-
-    widest = max((len(legal) for _, legal in at), default=0)
-    limited = chunks([key for key in at if key[1]], max(widest, 1) * model.config.hidden_size)
-    return tree, spans, [*limited, *chunks([key for key in at if not key[1]], model.vocab)]
-
-
-def backward(
-    model: Transformer,
-    reference: Reference | None,
-    turns: list[Turn],
-    args: Args,
-    explore: float,
-    clip: float,
-    count: int,
-) -> Counter[str]:
-    """Add the gradient of these turns' summed loss, divided by `count`. Returns sums for the metrics."""
-    tree, spans, chunks = lay_out(turns, model, args)
-    spans = spans or [tree.add((0,))]  # a process with no work must still keep step with the others
-    for weight in (model.embed_tokens.weight, model.lm_head.weight):
-        if weight.requires_grad and weight.grad is None:
-            weight.grad = torch.zeros_like(weight)  # see `Transformer.rows`
-
-    if reference:
-        with torch.no_grad(), reference() as start:
-            start_hidden = run_tree(start, tree, spans)
-
-    # Cut the graph above the layers and the head's cast, so that each chunk's logits can be freed
-    # before the next are made. The gradients that collect at the cut then flow on in one pass.
-    output, table = run_tree(model, tree, spans), model.lm_head.weight
-    hidden = output.detach().requires_grad_()
-    hidden.grad = torch.zeros_like(hidden)
-    width = model.vocab if any(t.legal is None for t in chunks) else 0  # choices read only their own rows
-    head = table.detach()[:width].to(model.dtype).requires_grad_(table.requires_grad)
-    sums: dict[str, Tensor] = {}
-    for t in chunks:
-        rows = hidden.index_select(0, t.nodes)
-        logits = F.linear(rows, head).float() if t.legal is None else model.logits(rows, t.legal)
-        start_logits = start.logits(start_hidden[t.nodes], t.legal) if reference else None
-        loss, extra = token_losses(logits, start_logits, t, args, explore, clip)
-        (loss / count).backward()
-        for name, value in (extra | {"loss": loss}).items():
-            sums[name] = sums.get(name, 0) + value.detach()
-    output.backward(hidden.grad)
-    if table.grad is not None and head.grad is not None:
-        table.grad[: model.vocab] += head.grad
-    totals: Counter = Counter({name: value.item() for name, value in sums.items()})
-    totals.update(update_tokens=len(tree), targets=sum(len(t.row) for t in chunks))
-    return totals
+    means = {name: sums[name] / max(1, sums["trained"]) for name in ("loss", "kl", "logprob_gap", "clipped")}
+    totals = {"update_tokens": sums["computed"], "skipped_updates": len(batches) - len(norms)}
+    return means | totals | {"grad_norm": max(norms, default=0.0), "lr": lr, "explore": explore}

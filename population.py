@@ -1,39 +1,24 @@
-"""The pool: who is in it, and drawing tasks from it. Training calls `draw_groups`, at the end of this file.
-
-`from_args` is the pool as the flags name it. `training` is how training meets it, and `validation`
-and `unseen` are what training never meets.
-"""
-
-from __future__ import annotations
+"""The pool: who is in it, and drawing tasks from it. Training calls `draw_groups`, at the end of this file."""
 
 import random
-import re
 import sys
 from collections.abc import Sequence
 from itertools import product
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from envs import Game, Split
-from errors import require
-
-if TYPE_CHECKING:
-    from config import Args
+from .config import Play, Tasks
+from .envs import Game, Luck, Split
+from .errors import require
 
 
 class Member(NamedTuple):
     name: str
-    opponent: Any
+    opponent: Any  # in a one-player game, a class of tasks
     weight: float  # a pool's weights sum to 1
     deals: Sequence[int] = range(1)  # that it may be played on
     stakes: float = 1.0  # multiplies its rewards in the returns
-
-
-class Rival(NamedTuple):
-    """An opponent that is a language model: `run:FOLDER`, or `self`, `self-2` and so on. See rivals.py."""
-
-    name: str
 
 
 class Task(NamedTuple):
@@ -42,15 +27,18 @@ class Task(NamedTuple):
     member: Member
     seat: int
     deal: int
-    successor: Member | None = None  # under --switch-at, who takes over
     later_deals: tuple[int, ...] = ()  # under --deal fresh, if they are not left to luck
+    successor: Member | None = None  # who takes over unannounced
+    switch_at: int = 0  # and in which episode, counting from 1
 
-
-def opponent(game: Game, name: str) -> Any:
-    if name in game.OPPONENTS or not re.fullmatch(r"run:.+|self(-[2-9])?", name):
-        return game.opponent(name)
-    require(game.other_side, f"the opponent {name} is a model, which needs a two-player game that defines other_side")
-    return Rival(name)
+    def episode(self, n: int, fresh: bool, luck: Luck) -> tuple[Member, int]:
+        """The opponent and the deal of episode n, counting from 0."""
+        member = self.successor if self.successor and n + 1 >= self.switch_at else self.member
+        if n == 0 or not fresh:
+            return member, self.deal
+        if self.later_deals:
+            return member, self.later_deals[n - 1]
+        return member, member.deals[luck.below(len(member.deals))]
 
 
 def identity(opponent: Any) -> str:
@@ -62,14 +50,12 @@ def identity(opponent: Any) -> str:
 def make_pool(game: Game, names: Sequence[str], weights: Sequence[float] = (), split: Split = "train") -> list[Member]:
     """The named members, less any that have no deals in this split."""
     weights = weights or [game.WEIGHTS.get(name, 1.0) for name in names]
-    require(
-        len(weights) == len(names), f"--weights has {len(weights)} values for {len(names)} opponents: give one each"
-    )
+    require(len(weights) == len(names), f"--weights has {len(weights)} values for {len(names)} opponents")
     distinct: dict[str, Member] = {}
     for name, weight in zip(names, weights, strict=True):
-        played = opponent(game, name)
-        member = Member(name, played, float(weight), game.deals(played, split))
-        twin = distinct.setdefault(identity(played), member)
+        opponent = game.opponent(name)
+        member = Member(name, opponent, float(weight), game.deals(opponent, split))
+        twin = distinct.setdefault(identity(opponent), member)
         require(twin is member, f"the opponents {twin.name} and {name} are the same: name it once and use --weights")
     return weighed([member for member in distinct.values() if member.deals])
 
@@ -79,67 +65,32 @@ def weighed(pool: list[Member]) -> list[Member]:
     return [member._replace(weight=member.weight / total) for member in pool]
 
 
-def names(game: Game, args: Args) -> list[str]:
-    return [*(args.opponents or game.pool(args.pop_size)), *args.join]
+def names(game: Game, tasks: Tasks) -> list[str]:
+    return [*(tasks.opponents or game.pool(tasks.pop_size)), *tasks.join]
 
 
-def rivals(game: Game, args: Args) -> list[str]:
-    return [name for name in (*args.opponents, *args.join) if isinstance(opponent(game, name), Rival)]
-
-
-def from_args(game: Game, args: Args, split: Split = "train") -> list[Member]:
-    every, weights = names(game, args), args.weights
-    if weights and len(weights) == len(every) - len(args.join):  # those who join weigh as the others do on average
-        weights += (sum(weights) / len(weights),) * len(args.join)
+def named_pool(game: Game, tasks: Tasks, split: Split = "train") -> list[Member]:
+    """The pool as the flags name it, which is how evaluation meets it."""
+    every, weights = names(game, tasks), tasks.weights
+    if weights and len(weights) == len(every) - len(tasks.join):  # those who join weigh as the others do on average
+        weights += (sum(weights) / len(weights),) * len(tasks.join)
     return make_pool(game, every, weights, split)
 
 
-def training(game: Game, args: Args) -> list[Member]:
-    """The pool as training meets it. Evaluation meets it balanced and whole, so that variants compare."""
-    stakes = dict(zip(names(game, args), args.stakes, strict=False))
-    pool = [member._replace(stakes=stakes.get(member.name, 1.0)) for member in from_args(game, args)]
-    if args.learners > 1 and game.holds_out_deals:
-        pool = [member._replace(deals=member.deals[kept_back(member) :]) for member in pool]
-    if args.pool == "skewed":
+def training_pool(game: Game, tasks: Tasks) -> list[Member]:
+    """The pool as training meets it, with its stakes and its skew."""
+    stakes = dict(zip(names(game, tasks), tasks.stakes, strict=False))
+    pool = [member._replace(stakes=stakes.get(member.name, 1.0)) for member in named_pool(game, tasks)]
+    if tasks.pool == "skewed":
         return weighed([member._replace(weight=1 / (len(pool) - i) ** 2) for i, member in enumerate(pool)])
-    return weighed(pool[:1]) if args.pool == "fixed" else pool
-
-
-def kept_back(member: Member) -> int:
-    """How many of its training deals are for validation, in a game that holds out deals."""
-    return min(len(member.deals) // 5, 1024)
-
-
-def validation(game: Game, args: Args) -> list[Member]:
-    """What chooses among learners. It is neither trained on nor part of the final test."""
-    if game.holds_out_deals:
-        pool = from_args(game, args)
-        return weighed([member._replace(deals=member.deals[:n]) for member in pool if (n := kept_back(member))])
-    return unseen(game, game.VALIDATION, [*names(game, args), *game.HELD_OUT])
-
-
-def unseen(game: Game, candidates: Sequence[str], seen: Sequence[str]) -> list[Member]:
-    """The candidates, less any that were `seen` under any name."""
-    used = {identity(opponent(game, name)) for name in seen} if candidates else set()
-    return make_pool(game, [name for name in candidates if identity(game.opponent(name)) not in used], split="test")
+    if tasks.pool == "fixed":
+        return weighed(pool[:1])
+    return pool
 
 
 def seats(game: Game, choice: str) -> list[int]:
     require(choice != "second" or game.SEATS > 1, "--seat second needs a game with two seats: leave it out")
     return list(range(game.SEATS)) if choice == "both" else [("first", "second").index(choice)]
-
-
-def yardsticks(game: Game, pool: list[Member], args: Args) -> dict[str, float]:
-    """The game's, which know nothing of models or of switches."""
-    opponents, weights = [member.opponent for member in pool], [member.weight for member in pool]
-    if args.switch_at or any(isinstance(each, Rival) for each in opponents):
-        return {}
-    found = game.yardsticks(opponents, weights, seats(game, args.seat), args.episodes, args.deal == "fresh")
-    return {name: float(value) for name, value in found.items()}
-
-
-def every_task(game: Game, pool: list[Member], seat: str) -> list[Task]:
-    return [Task(member, *parts) for member in pool for parts in product(seats(game, seat), member.deals)]
 
 
 def draw_tasks(game: Game, pool: list[Member], seat: str, count: int, rng: random.Random) -> list[Task]:
@@ -148,9 +99,10 @@ def draw_tasks(game: Game, pool: list[Member], seat: str, count: int, rng: rando
     Independent draws would repeat some tasks and miss others, which is needless noise. So lay the
     shuffled tasks along a line, each as long as its weight, and take evenly spaced points on it.
     """
-    places, ranges = seats(game, seat), dict.fromkeys(member.deals for member in pool)
+    places = seats(game, seat)
+    ranges = dict.fromkeys(member.deals for member in pool)
     drawn = {deals: rng.sample(deals, min(len(deals), count)) for deals in ranges}
-    deck = [Task(member, *parts) for member in pool for parts in product(places, drawn[member.deals])]
+    deck = [Task(member, place, deal) for member in pool for place, deal in product(places, drawn[member.deals])]
     rng.shuffle(deck)
     tasks: list[Task] = []
     reach = rng.random()
@@ -160,8 +112,7 @@ def draw_tasks(game: Game, pool: list[Member], seat: str, count: int, rng: rando
     return (tasks + deck[-1:])[:count]  # rounding can leave the last point just past the end
 
 
-def successors(task: Task, pool: list[Member]) -> list[Member]:
-    """Who may take over under --switch-at."""
+def others(pool: list[Member], task: Task) -> list[Member]:
     return [member for member in pool if member.name != task.member.name]
 
 
@@ -169,21 +120,26 @@ def pick(pool: list[Member], rng: random.Random) -> Member:
     return rng.choices(pool, [member.weight for member in pool])[0]
 
 
-def draw_groups(game: Game, args: Args, rng: random.Random) -> list[list[Task]]:
+def draw_groups(game: Game, tasks: Tasks, play: Play, rng: random.Random) -> list[list[Task]]:
     """A step's tasks. Those of a group are all the same, unless --mixed-groups gives each its own member."""
-    pool = training(game, args)
+    pool = training_pool(game, tasks)
 
-    def varied(task: Task) -> Task:
+    def with_any_member(task: Task) -> Task:
         member = pick(pool, rng)
-        return Task(member, task.seat, task.deal if task.deal in member.deals else rng.choice(member.deals))
+        deal = task.deal if task.deal in member.deals else rng.choice(member.deals)
+        return Task(member, task.seat, deal)
 
-    def completed(task: Task) -> Task:
-        """A group shares its fresh deals too, so that its baseline takes out the luck of the cards."""
-        later = rng.choices(task.member.deals, k=args.episodes - 1) if args.deal == "fresh" else ()
-        successor = pick(successors(task, pool), rng) if args.switch_at else None
-        return task._replace(successor=successor, later_deals=tuple(later))
+    def with_later_episodes(task: Task) -> Task:
+        if play.deal == "fresh":  # a group shares these too, so that its baseline takes out the luck of the cards
+            task = task._replace(later_deals=tuple(rng.choices(task.member.deals, k=play.episodes - 1)))
+        if tasks.switch_at:
+            task = task._replace(successor=pick(others(pool, task), rng), switch_at=tasks.switch_at)
+        return task
 
-    tasks = draw_tasks(game, pool, args.seat, args.groups, rng)
-    if args.mixed_groups:
-        return [[completed(varied(task)) for _ in range(args.group_size)] for task in tasks]
-    return [[completed(task)] * args.group_size for task in tasks]
+    groups = []
+    for task in draw_tasks(game, pool, tasks.seat, tasks.groups, rng):
+        if tasks.mixed_groups:
+            groups.append([with_later_episodes(with_any_member(task)) for _ in range(tasks.group_size)])
+        else:
+            groups.append([with_later_episodes(task)] * tasks.group_size)
+    return groups

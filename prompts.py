@@ -14,20 +14,21 @@ Prompts are joined from token ids, so that what the model wrote is not tokenised
 
 from __future__ import annotations
 
+import inspect
 import re
-from copy import copy
+from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
 from itertools import chain
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from envs import BLANK, Ask, End
-from errors import GameError, require
+from .config import Play
+from .envs import BLANK, Ask, End
+from .errors import GameError, function_for, require
 
 if TYPE_CHECKING:
-    from chat import Chat
-    from config import Args
-    from prefix import Ids
+    from .engine.chat import Chat
+    from .engine.prefix import Ids
 
 LESSON = " Lesson:"
 REPEAT = " I repeat:"  # heads a form, because after these words a pretrained model quotes what it saw
@@ -39,67 +40,89 @@ REFLECT = f"\n\nThink briefly, then fill in this form:\n{REFLECTION_FORM}"
 WORDS = [LESSON, " Won Lost Drew +1 -1", ACT, REFLECT, " <action></action> or"]  # for the tiny model's tokenizer
 
 
-class Record(NamedTuple):
-    """A finished episode. The harness fills in the facts, and the model writes the lesson."""
+# `--memory NAME` is NAME_memory: what later episodes see of an earlier one. Its parameters say what it
+# needs: the episode's `log`, the model's `lesson`, or both. Only one that takes a lesson has the model write one.
 
-    heading: Ids
-    facts: Ids  # the moves, the outcome and the reward
-    lesson: Ids
+
+def both_memory(log: Ids, lesson: Ids) -> Ids:
+    return log + lesson
+
+
+def reflections_memory(lesson: Ids) -> Ids:
+    return lesson
+
+
+def history_memory(log: Ids) -> Ids:
+    return log
+
+
+def none_memory() -> Ids:
+    return ()
+
+
+def memory_mode(name: str) -> tuple[Callable[..., Ids], tuple[str, ...]]:
+    """Its function, and what that needs."""
+    function = function_for(globals(), f"{name}_memory")
+    return function, tuple(inspect.signature(function).parameters)
+
+
+def writes_reflections(memory: str) -> bool:
+    return "lesson" in memory_mode(memory)[1]
 
 
 def result(end: End) -> str:
+    """The last words of an episode's log."""
     outcome = "Won" if end.success else "Lost" if end.reward < 0 else "Drew" if end.reward == 0 else "Scored"
     return f"{end.text} {end.outcome or outcome} {round(end.reward, 2) + 0.0:+g}."
 
 
 class Prompter:
-    def __init__(self, chat: Chat, rules: str, args: Args, context: int) -> None:
-        self.chat, self.args, self.think = chat, args, args.style == "think"
-        self.label = chat.encode(REPEAT if args.form else LESSON)
+    def __init__(self, chat: Chat, rules: str, play: Play, context: int) -> None:
+        self.chat, self.rules, self.play, self.context = chat, rules, play, context
+        self.think, self.reflects = play.style == "think", writes_reflections(play.memory)
+        self.keep, self.needs = memory_mode(play.memory)
+        self.label = chat.encode(REPEAT if play.form else LESSON)
         self.head = chat.opening(rules + "\n") if self.think else chat.opening(rules) + chat.after
-        room = args.reply_tokens if self.think else max(args.reflection_tokens, 64)
-        self.limit = min(args.prompt_tokens, context - room)
+        room = play.reply_tokens if self.think else max(play.reflection_tokens, 64)
+        self.limit = min(play.prompt_tokens, context - room)
         require(self.limit > 0, f"replies of {room} tokens fill the model's context of {context}: lower --reply-tokens")
         fits = len(self.head) < self.limit
         require(fits, f"the rules take {len(self.head)} tokens, over the limit of {self.limit}: raise --prompt-tokens")
         self.choices = lru_cache(4096)(self.encode_choices)
 
-    @property
-    def reflects(self) -> bool:
-        return self.args.memory in ("both", "reflections")
-
     def but(self, **changes: Any) -> Prompter:
         """The same, with other settings for a meta-episode, such as its `episodes` or its `memory`."""
-        other = copy(self)
-        other.args = replace(self.args, **changes)
-        return other
+        return Prompter(self.chat, self.rules, replace(self.play, **changes), self.context)
 
     def heading(self, episode: int) -> Ids:
-        return self.chat.encode(f"\n{1 if self.args.memory == 'none' else episode + 1}.")
+        """An agent that remembers nothing is not told which episode it is in either."""
+        return self.chat.encode(f"\n{episode + 1 if self.needs else 1}.")
 
-    def remembered(self, record: Record) -> Ids:
-        facts = record.facts if self.args.memory in ("both", "history") else ()
-        lesson = self.label + record.lesson if self.reflects else ()
-        return record.heading + facts + lesson
+    def remembered(self, episode: int, log: Ids, lesson: Ids) -> Ids:
+        """What the memory keeps of a finished episode, if anything."""
+        offered = {"log": log, "lesson": self.label + lesson}
+        kept = self.keep(*(offered[name] for name in self.needs))
+        return self.heading(episode) + kept if kept else ()
 
     def prompt(self, memory: list[Ids], episode: int, log: list[Ids], ask: Ask | None) -> tuple[Ids, int]:
         """The prompt for an action, or with no `ask` for a reflection; and how many parts were dropped.
 
         Over the limit, the oldest episodes go first, then the turns between this one's first and last.
         """
-        encode, parts, dropped = self.chat.encode, [*memory, self.heading(episode), *log], 0
+        encode, parts = self.chat.encode, [*memory, self.heading(episode), *log]
         if self.think:
-            parts.append(encode(question(ask, self.args.thinking)) + self.chat.after)
-        elif ask:
-            parts[-1] = encode(ask.view) + parts[-1] + (encode(f" {blank[0]}") if (blank := around_blank(ask)) else ())
-        else:
+            parts.append(encode(question(ask, self.play.thinking)) + self.chat.after)
+        elif ask is None:
             parts.append(self.label)
-        while (size := len(self.head) + sum(map(len, parts))) > self.limit:
-            can_drop = dropped < len(memory) + max(0, len(log) - 2)
-            if not can_drop:
-                over = f"over the limit of {self.limit}: raise --prompt-tokens"
-                raise GameError(f"the rules and a turn of --env {self.args.env} take {size} tokens, {over}")
-            del parts[0 if dropped < len(memory) else 2]
+        else:
+            blank = around_blank(ask)
+            parts[-1] = encode(ask.view) + parts[-1] + (encode(f" {blank[0]}") if blank else ())
+
+        dropped, size = 0, len(self.head) + sum(map(len, parts))
+        while size > self.limit:
+            if dropped >= len(memory) + max(0, len(log) - 2):
+                raise GameError(f"the rules and a turn take {size} tokens, over {self.limit}: raise --prompt-tokens")
+            size -= len(parts.pop(0 if dropped < len(memory) else 2))
             dropped += 1
         return tuple(chain(self.head, *parts)), dropped
 
@@ -112,7 +135,7 @@ class Prompter:
         """Each action's tokens. One that begins another, as `shelf 1` does `shelf 10`, ends in a newline."""
         ids = [self.chat.encode(f" {action}") for action in actions]
         if len(set(ids)) < len(ids):
-            raise GameError(f"the tokenizer cannot tell the actions of --env {self.args.env} apart: {actions}")
+            raise GameError(f"the tokenizer cannot tell the actions apart: {actions}")
         starts = {choice[:n] for choice in ids for n in range(1, len(choice))}
         return tuple(c + self.chat.encode("\n") if c in starts else c for c in ids)
 

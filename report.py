@@ -3,26 +3,26 @@
 The page is one file with no scripts, and opens offline. Only the run's logs are read, so it may still be training.
 """
 
-from __future__ import annotations
-
 import base64
 import html
 import importlib.util
 import json
+import runpy
+import sys
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import tyro
+if __name__ == "__main__":  # go on as part of the package, where the imports below work
+    runpy.run_path(str(Path(__file__).resolve().with_name("__main__.py")), {"SCRIPT": sys.argv[0]}, "__main__")
 
-import cli
-import records
-import runs
-from errors import one_line, printable, require
-from intervals import cell, estimate
-from records import Record, Variants
+from .analysis import records
+from .analysis.intervals import cell, estimate
+from .analysis.records import Record, Variants
+from .errors import printable, require
+from .runner import runs
+from .runner.arguments import ReportFlags
 
 STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #222; max-width: 1060px; margin: 2em auto; padding: 0 1em }
@@ -35,16 +35,6 @@ mark { background: #ffe9a8 } mark.reflection { background: #cfe6ff }
 """
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"  # the page may load and run nothing
 SHOWN = 600  # characters at the end of a prompt
-
-
-@dataclass(frozen=True)
-class ReportArgs:
-    """Write report.html. Runs that differ only in their seed are drawn as one line with a band."""
-
-    runs: tyro.conf.Positional[tuple[Path, ...]]
-    """Run folders, or folders of them such as a sweep's."""
-    out: Path | None = None
-    """The file to write. By default report.html, in the folder if one is given and else here."""
 
 
 def available() -> bool:
@@ -69,7 +59,9 @@ def section(title: str, note: str, svg: bytes | None = None) -> str:
 
 def comparable(variants: Variants) -> str:
     """If a success ends a meta-episode, only those who failed play the last episode, so its reward compares nothing."""
-    return "pass_at" if any(seeds[0].args.stop_at_success for seeds in variants.values()) else "reward_by_episode"
+    return (
+        "pass_at" if any(seeds[0].settings.play.stop_at_success for seeds in variants.values()) else "reward_by_episode"
+    )
 
 
 def overview(variants: Variants, flags: str) -> str:
@@ -78,7 +70,7 @@ def overview(variants: Variants, flags: str) -> str:
         steps = sorted({len(run.metrics) for run in seeds})
         late = [run.mean_rewards(late=True)[-1] for run in seeds]
         minutes = fmean(runs.minutes(run.metrics) for run in seeds)
-        progress = f"{' to '.join(map(str, dict.fromkeys([steps[0], steps[-1]])))} of {seeds[0].args.steps}"
+        progress = f"{' to '.join(map(str, dict.fromkeys([steps[0], steps[-1]])))} of {seeds[0].settings.run.steps}"
         measured = [run.evaluation[key][-1] if run.evaluation else None for run in seeds]
         rows.append([text(label), str(len(seeds)), progress, f"{minutes:.1f}", *map(over_seeds, (late, measured))])
     evaluated = ("Pass@k" if key == "pass_at" else "last episode") + ", evaluated" + f" with {flags}" * bool(flags)
@@ -161,18 +153,18 @@ def transcript(meta: dict[str, Any]) -> str:
 
 
 def body(variants: Variants) -> Iterator[str]:
-    import charts
+    from .analysis import charts
 
     every: list[Record] = [run for seeds in variants.values() for run in seeds]
     bands = " A band spans the seeds." if len(every) > len(variants) else ""
     yield overview(variants, records.usual_flags(every))
     for unknown in dict.fromkeys(runs.named(run.unknown) for run in every if run.unknown):
         yield f"<p>Trained with settings that this nanomage lacks: {text(unknown)}.</p>"
-    if any(run.args.stop_at_success for run in every):
+    if any(run.settings.play.stop_at_success for run in every):
         yield "<p>A success ends a meta-episode here, so later episodes' rewards are of those who failed before.</p>"
-    if fade := max(run.args.fade_steps for run in every):
+    if fade := max(run.settings.play.fade_steps for run in every):
         yield f"<p>Until step {fade}, a falling share of training sees the history in place of its reflections.</p>"
-    if any(run.args.switch_at for run in every):
+    if any(run.settings.tasks.switch_at for run in every):
         yield "<p>Opponents switch within a meta-episode, which is listed under the one that it began with.</p>"
     if any(run.metrics for run in every):
         note = "Sampled play, smoothed. Only an agent that uses its earlier episodes stays above the memoryless line."
@@ -191,18 +183,19 @@ def body(variants: Variants) -> Iterator[str]:
     for label, (run, *_) in variants.items():
         if any("parents" in row for row in run.metrics):
             note = (
-                f"{label}, seed {run.args.seed}. An arrow leads from a learner that was replaced to the one it copied."
+                f"{label}, seed {run.settings.run.seed}. An arrow leads from a replaced learner to the one it copied."
             )
             yield section("Learners", note, charts.lineage(run))
     yield section(
         "Transcripts", "Drawn at random in the first, the middle and the last step. The model wrote what is marked."
     )
     for label, (run, *_) in variants.items():
-        name, shown = text(f"{label}, seed {run.args.seed}"), "".join(map(transcript, run.transcripts))
+        name, shown = text(f"{label}, seed {run.settings.run.seed}"), "".join(map(transcript, run.transcripts))
         yield f"<details{' open' * (len(variants) == 1)}><summary>{name}</summary>{shown}</details>"
-    settings = {label: vars(seeds[0].args) for label, seeds in variants.items()}
+    settings = {label: seeds[0].settings.flat() for label, seeds in variants.items()}
     rows = [
-        [name, *(text(json.dumps(own[name], default=str)) for own in settings.values())] for name in vars(every[0].args)
+        [name, *(text(json.dumps(own[name], default=str)) for own in settings.values())]
+        for name in every[0].settings.flat()
     ]
     yield f"<h2>Settings</h2><details><summary>Every flag</summary>{table(['', *settings], rows)}</details>"
 
@@ -214,23 +207,20 @@ def write(folders: Sequence[Path], out: Path | None = None) -> Path:
         out.suffix in (".html", ".htm") and out.parent.is_dir() and not out.is_dir(),
         f"--out {out} must be an .html file in a folder that exists",
     )
+    from .analysis.charts import styled
+
+    with styled():
+        content = "".join(body(variants))
     page = (
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
         f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">'
-        f"<title>{title}</title><style>{STYLE}</style><h1>{title}</h1>{''.join(body(variants))}</html>"
+        f"<title>{title}</title><style>{STYLE}</style><h1>{title}</h1>{content}</html>"
     )
     runs.replace(out, lambda draft: draft.write_text(page, "utf-8", "replace"))
     return out
 
 
-def main() -> None:
-    with one_line():
-        with cli.box_as_line():
-            args = ReportArgs(**cli.typed(ReportArgs, vars(tyro.cli(ReportArgs)), "the command line"))
-        require(args.runs, "give at least one run folder")
-        require(available(), 'a report needs matplotlib: pip install ".[report]"')
-        print(printable(f"The report is {write(args.runs, args.out)}"))
-
-
-if __name__ == "__main__":
-    main()
+def main(asked: ReportFlags) -> None:
+    require(asked.runs, "give at least one run folder")
+    require(available(), 'a report needs matplotlib: pip install ".[report]"')
+    print(printable(f"The report is {write(asked.runs, asked.out)}"))

@@ -9,12 +9,10 @@ from unittest.mock import patch
 
 from harness import Job, serve
 
-import agent as agents
-import envs
-import flags
-import train
-from games import webshop
-from runner import loading
+from nanomage import envs, train
+from nanomage.games import webshop
+from nanomage.runner import agent as agents
+from nanomage.runner import flags, loading, metrics
 
 
 def timed(play: Callable[..., envs.Episode], seconds: list[float], *task: Any) -> envs.Episode:
@@ -41,15 +39,15 @@ def searches(folder: Path) -> Job:
 def measure(job: Job) -> Job:
     rows = []
     for env in ("poker", "tictactoe", "sokoban", "minesweeper", *job["folders"]):
-        args = flags.for_new_run({"env": env, "model": job["model"], "data": job["folders"].get(env)}).args
-        game = loading.load(args.env, args.levels, args.data, args.variants)
-        agent = agents.load(args.model, game, args, training=True)
+        args = flags.for_new_run({"env": env, "model": job["model"], "data": job["folders"].get(env)}).settings
+        game = loading.load(args)
+        agent = agents.load(args.run.model, game, args, training=True)
         seconds: list[float] = []
         with patch.object(game, "play", partial(timed, game.play, seconds)):
-            step = train.train_step(agents.make_learner(agent, args), 0)[0]["seconds"]
+            step = metrics.measured(train.train_step)(agents.make_learner(agent, args), game, 0)[0]["seconds"]
         row = {"name": f"games-{env}", "peer": None, "peer_seconds": None, "ours_seconds": step}
         row["game_percent"] = 100 * sum(seconds) / step
-        rows.append(row | (searches(args.data) if args.data and env == "webshop" else {}))
+        rows.append(row | (searches(args.game.data) if args.game.data and env == "webshop" else {}))
     return {"rows": rows}
 
 

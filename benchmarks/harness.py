@@ -2,6 +2,7 @@
 
 import json
 import resource
+import runpy
 import sys
 import time
 from collections.abc import Callable
@@ -11,6 +12,10 @@ from typing import Any
 import torch
 
 Job = dict[str, Any]
+
+
+if "vllm" not in Path(sys.argv[0]).name:  # which has an environment of its own
+    runpy.run_path(str(Path(__file__).resolve().parent.parent / "__main__.py"))  # makes this checkout the package
 
 
 def now() -> float:

@@ -9,16 +9,14 @@ from unittest.mock import patch
 import torch
 from harness import Job, now, serve, time_generation
 
-import agent as agents
-import flags
-import loss
-import rollout
-import train
-from generate import Request, Sampler, Sampling
-from model import Transformer
-from runner import loading
+from nanomage import train
+from nanomage.engine import backward
+from nanomage.engine.generate import Request, Sampler, Sampling
+from nanomage.model import Transformer
+from nanomage.runner import agent as agents
+from nanomage.runner import flags, loading, metrics
 
-POKER = loading.load("poker")
+POKER = loading.by_name("poker")
 STEPS: dict[str, dict[str, Any]] = {
     "step-short": {},
     "step-long": {"style": "think", "reply_tokens": 256, "episodes": 2, "groups": 2, "group_size": 8, "entropy": 0.001},
@@ -45,16 +43,17 @@ def matmul_rate(net: Transformer) -> float:
 
 
 def steps(job: Job) -> Job:
-    args = flags.for_new_run({"model": job["model"]} | STEPS[job["row"]]).args
-    agent = agents.load(args.model, POKER, args, training=True)
+    args = flags.for_new_run({"model": job["model"]} | STEPS[job["row"]]).settings
+    agent = agents.load(args.run.model, POKER, args, training=True)
     net, learner = agent.model, agents.make_learner(agent, args)
-    played, drive, lay_out = [], rollout.drive, loss.lay_out
+    played, lay_out = [], backward.lay_out
     scored: list[int] = []  # per step, the nodes that needed the whole head
 
-    def recording_drive(*inputs: Any) -> list[rollout.MetaEpisode]:
-        metas = drive(*inputs)
+    def recording_step(*inputs: Any) -> agents.Step:
+        groups, figures = train.train_step(*inputs)
+        metas = [meta for group in groups for meta in group]
         played.append([[(t.prompt, t.reply.ids, bool(t.choices)) for t in meta.turns] for meta in metas])
-        return metas
+        return groups, figures
 
     def recording_lay_out(*inputs: Any) -> Any:
         tree, spans, chunks = lay_out(*inputs)
@@ -62,13 +61,12 @@ def steps(job: Job) -> Job:
         return tree, spans, chunks
 
     # An untrained model hardly explores, which makes its tree small. Leave those steps out of the timing.
-    warm_up = [args] * 3 if args.style == "choose" else [replace(args, reply_tokens=8)]
+    warm_up = [args] * 3 if args.play.style == "choose" else [args.but(reply_tokens=8)]
     rows = []
-    with patch("rollout.drive", recording_drive), patch("loss.lay_out", recording_lay_out):
-        for step, settings in enumerate(warm_up + [args] * job["repeats"]):
+    with patch.object(backward, "lay_out", recording_lay_out):
+        for step, learner.settings in enumerate(warm_up + [args] * job["repeats"]):
             scored.append(0)
-            learner.args = agent.prompter.args = settings
-            rows.append(train.train_step(learner, step)[0])
+            rows.append(metrics.measured(recording_step)(learner, POKER, step)[0])
     del rows[: len(warm_up)], played[: len(warm_up)], scored[: len(warm_up)]
 
     # Forward and backward take 6 operations per weight and token. Attention is not counted.
@@ -84,13 +82,13 @@ def steps(job: Job) -> Job:
         "tokens": median(row["rollout_tokens"] + row["update_tokens"] for row in rows),
         "update_share_of_matmul_rate": median(shares),
         "matmul_gflops": rate / 1e9,
-        "work": describe(net) | {"steps": played, "group_size": args.group_size},
+        "work": describe(net) | {"steps": played, "group_size": args.tasks.group_size},
     }
 
 
 def generation(job: Job) -> Job:
-    args = flags.for_new_run({"model": job["model"]}).args
-    net, rng = agents.load(args.model, POKER, args).model, random.Random(0)
+    args = flags.for_new_run({"model": job["model"]}).settings
+    net, rng = agents.load(args.run.model, POKER, args).model, random.Random(0)
     group = 8 if job["row"] == "generate" else 1
     distinct = [rng.choices(range(net.vocab // 10, net.vocab), k=512) for _ in range(64 // group)]
     work = {
@@ -100,7 +98,7 @@ def generation(job: Job) -> Job:
     computed = []
 
     def generate(prompts: list[list[int]], lengths: list[int]) -> list[int]:
-        sampler = Sampler(net, Sampling(), args.cache_tokens)
+        sampler = Sampler(net, Sampling(), args.hardware.cache_tokens)
         replies = sampler([Request(tuple(p), i, n) for i, (p, n) in enumerate(zip(prompts, lengths, strict=True))])
         computed.append(sampler.cache.computed)
         return [len(reply.ids) for reply in replies]
@@ -113,8 +111,8 @@ def scaling(job: Job) -> Job:
     """A small step, then ten times its batch, its episodes and its rules. No tokens are shared by luck."""
     base = {"model": job["model"], "groups": 2, "group_size": 4, "episodes": 2, "memory_size": 20, "lr": 0.0}
     base |= {"entropy": 0.001}
-    agent = agents.load(job["model"], POKER, flags.for_new_run(base).args, training=True)
-    learner, head = agents.make_learner(agent, flags.for_new_run(base).args), agent.prompter.head
+    agent = agents.load(job["model"], POKER, flags.for_new_run(base).settings, training=True)
+    learner = agents.make_learner(agent, flags.for_new_run(base).settings)
     rows: list[Job] = []
     for name, change, rules in [
         ("base", {}, 1),
@@ -122,9 +120,9 @@ def scaling(job: Job) -> Job:
         ("episodes", {"episodes": 20}, 1),
         ("prompt", {}, 10),
     ]:
-        learner.args = agent.prompter.args = flags.for_new_run(base | change).args
-        agent.prompter.head = head * rules
-        runs = [train.train_step(learner, 0)[0] for _ in range(job["repeats"] + (not rows))]
+        learner.settings = flags.for_new_run(base | change).settings
+        game = replace(POKER, RULES=" ".join([POKER.RULES] * rules))
+        runs = [metrics.measured(train.train_step)(learner, game, 0)[0] for _ in range(job["repeats"] + (not rows))]
         seconds = median(run["seconds"] for run in runs[-job["repeats"] :])
         row = {"name": f"scaling-{name}", "peer": None, "peer_seconds": None, "ours_seconds": seconds}
         rows.append(

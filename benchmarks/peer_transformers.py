@@ -9,7 +9,7 @@ import torch
 from harness import Job, count_tokens, serve, time_generation
 from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, DynamicCache, GenerationConfig, StaticCache
 
-import hardware
+from nanomage.engine import hardware
 
 
 def load(job: Job, dtype: str | None = None, **options: Any) -> Any:

@@ -17,7 +17,7 @@ from peer_transformers import load, prefilled
 from transformers import AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from prefix import shared_length
+from nanomage.engine.prefix import shared_length
 
 Turn = tuple[list[int], list[int], bool]  # prompt, reply, and whether the reply was a choice
 TOKENS_PER_PASS = {"cpu": 1536, "mps": 4096, "cuda": 8192}

@@ -6,6 +6,7 @@ first and records what it did. A peer is then given those same prompts and reply
 
 import json
 import os
+import runpy
 import subprocess
 import sys
 import tempfile
@@ -17,11 +18,11 @@ from statistics import median
 from typing import Any, Literal
 
 HERE = Path(__file__).resolve().parent
-sys.path.insert(0, str(HERE.parent))
+runpy.run_path(str(HERE.parent / "__main__.py"))  # which makes this checkout the package
 
-import cli  # noqa: E402
-from config import Args  # noqa: E402
-from errors import one_line, require  # noqa: E402
+from nanomage.config import Run
+from nanomage.errors import one_line, require
+from nanomage.runner import cli
 
 Row = Literal["step-short", "step-long", "generate", "generate-unshared", "scaling", "games"]
 
@@ -32,7 +33,7 @@ class Options:
 
     rows: tuple[Row, ...] = ("step-short", "step-long", "generate", "generate-unshared")
     """What to time."""
-    model: str = Args.model
+    model: str = Run.model
     """A Hugging Face id or folder."""
     random_weights: bool = False
     """Read only the model's config and tokenizer, and time random weights of its size."""
@@ -59,7 +60,7 @@ def side(script: str, job: dict[str, Any], python: str | Path = sys.executable) 
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder) / "job.json"
         file.write_text(json.dumps(job))
-        env = os.environ | {"PYTHONPATH": str(HERE.parent), "TRL_EXPERIMENTAL_SILENCE": "1"}
+        env = os.environ | {"TRL_EXPERIMENTAL_SILENCE": "1"}
         if script == "peer_vllm":  # its CPU guide asks for these two libraries
             found = [find_library("tcmalloc_minimal"), *Path(python).parent.parent.glob("lib/libiomp5.so")]
             env["LD_PRELOAD"] = ":".join(str(library) for library in found if library)
@@ -118,8 +119,8 @@ def compare(row: str, options: Options) -> list[dict[str, Any]]:
 
 def main() -> None:
     with one_line(), tempfile.TemporaryDirectory() as folder:
-        options = Options(**cli.given(Options))
-        cli.check_range(options, "repeats seconds_each patience", 1)
+        options = Options(**cli.given(Options, sys.argv[1:]))
+        cli.check_range(vars(options), "repeats seconds_each patience", 1)
         require(not options.peers or find_spec("trl"), "the peers are not installed: pip install '.[bench]'")
         require(not options.peers or options.model != "tiny", "the peers need a saved model: give a run's model folder")
         if options.random_weights:

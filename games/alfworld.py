@@ -13,8 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from envs import Ask, End, Episode, Luck, Split
-from errors import UserError, require
+from envs import Ask, End, Episode, Luck, Split, UserError, require
 
 RULES = (
     "Do a household task in ten turns. Find the object, take it, and bring it where it is needed. Learn from each try."

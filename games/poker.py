@@ -12,8 +12,7 @@ from itertools import permutations
 import numpy as np
 from numpy.typing import NDArray
 
-from envs import LIVE, WAIT, Ask, End, Episode, Luck
-from errors import UserError, require
+from envs import LIVE, WAIT, Ask, End, Episode, Luck, UserError, require
 
 RULES = (
     "Play Kuhn poker against one opponent. King beats Queen beats Jack. Each antes 1 and may bet 1. "

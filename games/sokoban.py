@@ -13,8 +13,7 @@ from itertools import groupby, islice, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from envs import Ask, End, Episode, Luck, Split, belongs, seeds
-from errors import require
+from envs import Ask, End, Episode, Luck, Split, belongs, require, seeds
 
 RULES = (
     "Play Sokoban: push every box onto a target. You cannot pull. In each of seven turns, make up to three moves: "

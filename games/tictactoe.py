@@ -10,8 +10,7 @@ import re
 from functools import cache
 from itertools import product
 
-from envs import LIVE, WAIT, Ask, End, Episode, Luck
-from errors import require
+from envs import LIVE, WAIT, Ask, End, Episode, Luck, require
 
 RULES = (
     "Play tic-tac-toe against one opponent. Name a free cell as row,column from 1,1 to 3,3. Three in a line win. "

@@ -14,8 +14,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from envs import BLANK, Ask, End, Episode, Luck, belongs, seeds
-from errors import UserError, require
+from envs import BLANK, Ask, End, Episode, Luck, UserError, belongs, require, seeds
 
 RULES = (
     "You are in a web shop. Search, click a product, click the options that the instruction asks for, and buy it, "

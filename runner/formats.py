@@ -1,12 +1,10 @@
 """What the files of a run folder must hold, and bringing those of an earlier format up to date."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 
-import cli
-from errors import UserError, require, shortened
+from ..errors import UserError, require, shortened
+from . import cli
 
 FORMAT = 2
 Record = dict[str, Any]

@@ -1,13 +1,15 @@
-"""Playing a user's game at random before any training, to find its faults while they are cheap."""
+"""Playing a game at random before any training: to find its faults while they are cheap, and to learn its words."""
 
 import pickle
+import random
 import time
+from collections.abc import Iterator
 from numbers import Integral, Real
 from typing import Any
 
-from envs import BLANK, LIVE, WAIT, Ask, End, Episode, Game, Luck, advance
-from errors import UserError, require
-from runner.loading import blaming
+from ..envs import BLANK, LIVE, WAIT, Ask, End, Episode, Game, Luck, advance
+from ..errors import UserError, require
+from .guard import blaming
 
 
 def check(game: Game, file: str, invalid_moves: bool, seeds: int = 200) -> None:
@@ -85,3 +87,27 @@ def check_duel(game: Game, deal: int, mirrored: int, seed: int, chooser: Luck, i
         require(in_step, f"against a LIVE opponent, one seat must yield WAIT whenever the other is asked; {advice}")
         invalid = invalid_moves and chooser.below(4) == 0
         action = None if invalid else chooser.random.choice(asks[0].actions).replace(BLANK, "words")
+
+
+def random_play(episode: Episode, rng: random.Random) -> Iterator[Ask | End]:
+    action = None
+    while isinstance(seen := advance(episode, action), Ask):
+        yield seen
+        action = rng.choice(seen.actions).replace(BLANK, seen.text)
+    yield seen
+
+
+def sample_texts(game: Game, episodes: int = 200, with_rewards: bool = False) -> Iterator[str]:
+    """What a random player reads and writes: the tiny model's vocabulary."""
+    luck, opponents = Luck(0), [game.opponent(name) for name in game.pool(8)]
+    tasks = [(opponent, deals) for opponent in opponents if (deals := game.deals(opponent, "train"))]
+    yield game.RULES
+    for i in range(episodes):
+        opponent, deals = tasks[i % len(tasks)]
+        episode = game.play(opponent, luck.below(game.SEATS), deals[luck.below(len(deals))], luck)
+        for seen in random_play(episode, luck.random):
+            yield seen.text
+            if isinstance(seen, Ask):
+                yield from (seen.view, *(f" {action}" for action in seen.actions))
+            elif with_rewards:
+                yield f"{seen.reward} {seen.success}"

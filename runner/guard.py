@@ -1,19 +1,22 @@
 """A game is never trusted. Each thing that it yields is checked, and any failure points at its line."""
 
-from __future__ import annotations
-
+import math
 import signal
+import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, nullcontext
+from types import FrameType
 from typing import Any
 
-from envs import LIVE, WAIT, Ask, End, Episode, advance
-from errors import GameError, UserError, require
+from ..envs import LIVE, WAIT, Ask, End, Episode, advance
+from ..errors import GameError, UserError, require
 
 MOST_TURNS = 1000  # in an episode
 PATIENCE = 60  # seconds for one turn of a user's game
+MOST_SECONDS = 5  # the same in the check before training
 
 
 def blame(error: BaseException, file: str, last_line: int | None = None) -> GameError:
@@ -22,6 +25,33 @@ def blame(error: BaseException, file: str, last_line: int | None = None) -> Game
     line = error.lineno if isinstance(error, SyntaxError) and not lines else [last_line, *lines][-1]
     cause = error if isinstance(error, UserError) else f"{type(error).__name__}: {getattr(error, 'msg', error)}"
     return GameError(f"{file}, line {line}: {cause}" if line else f"{file}: {cause}")
+
+
+@contextmanager
+def blaming(file: str) -> Iterator[None]:
+    """Follow `file` line by line, so that any failure can be laid at the line that ran last."""
+    last, deadline = 0, math.inf
+
+    def trace(frame: FrameType, event: str, _: Any) -> Any:
+        nonlocal last, deadline
+        if frame.f_code.co_filename != file:
+            return None
+        if event == "call" and frame.f_back and frame.f_back.f_code.co_name == "advance":  # a turn begins
+            deadline = time.monotonic() + MOST_SECONDS
+        last = frame.f_lineno or last
+        require(time.monotonic() < deadline, f"a turn took over {MOST_SECONDS} seconds: does this loop end?")
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        yield
+    except GameError:  # it has its line already
+        raise
+    except (Exception, SystemExit) as error:
+        raise blame(error, file, last) from error
+    finally:
+        sys.settrace(before)
 
 
 def guarded(play: Callable[..., Episode], file: str, timed: bool) -> Callable[..., Episode]:

@@ -1,100 +1,167 @@
-"""From --env to a Game: one of ours by its name, or a user's from its file."""
+"""From --env to a Game: one of ours by its name, or a user's from its file or from Python."""
 
-from __future__ import annotations
-
+import ast
+import hashlib
 import importlib
-import math
 import pkgutil
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import fields
 from functools import cache
 from pathlib import Path
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any
 
-from envs import Game, is_file
-from errors import GameError, require
-from runner.guard import blame, guarded, guarded_call
+from .. import envs, errors
+from ..config import Settings
+from ..envs import Game
+from ..errors import require
+from . import game_check, opponents
+from .guard import blaming, guarded, guarded_call
 
-MOST_SECONDS = 5  # for one turn of the check
-METHODS = ("pool", "opponent", "deals", "yardsticks")  # of Game, which a file may replace
+Names = dict[str, Any]  # what a game defines
+OURS = Path(__file__).resolve().parent.parent
+METHODS = ("pool", "opponent", "deals", "yardsticks", "other_side")
 TABLES = ("OPPONENTS", "WEIGHTS", "VARIANTS", "DEFAULTS", "TINY", "TINY_FRESH", "MAGE", "PAPER")
+ADOPTED: dict[str, Names] = {}  # games that were handed over from Python
+NEIGHBOURS: set[str] = set()  # modules that a game's file has imported from beside it
 
 
-@contextmanager
-def blaming(file: str) -> Iterator[None]:
-    """Follow `file` line by line, so that any failure can be laid at the line that ran last."""
-    last, deadline = 0, math.inf
-
-    def trace(frame: FrameType, event: str, _: Any) -> Any:
-        nonlocal last, deadline
-        if frame.f_code.co_filename != file:
-            return None
-        if event == "call" and frame.f_back and frame.f_back.f_code.co_name == "advance":  # a turn begins
-            deadline = time.monotonic() + MOST_SECONDS
-        last = frame.f_lineno or last
-        require(time.monotonic() < deadline, f"a turn took over {MOST_SECONDS} seconds: does this loop end?")
-        return trace
-
-    before = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        yield
-    except GameError:  # it has its line already
-        raise
-    except (Exception, SystemExit) as error:
-        raise blame(error, file, last) from error
-    finally:
-        sys.settrace(before)
+def is_file(env: str) -> bool:
+    return env.endswith(".py")
 
 
-def run(file: Path) -> dict[str, Any]:
-    require(file.is_file(), f"--env {file} does not exist: give a game's name or the path of its file")
-    module = sys.modules["users_game"] = ModuleType("users_game")
-    module.__file__ = str(file)
-    sys.path.append(str(file.parent))  # so that it can import its neighbours
-    with blaming(str(file)):
-        exec(compile(file.read_bytes(), file, "exec"), vars(module))
-    names = vars(module)
-    require(isinstance(names.get("RULES"), str), f"{file} must define RULES, a string")
-    require(callable(names.get("play")), f"{file} must define play(opponent, seat, deal, luck)")
-    for name in TABLES:
-        require(isinstance(names.get(name, {}), dict), f"{file}: {name} must be a dict")
-    return names
+def is_users(env: str) -> bool:
+    return is_file(env) or env.startswith("python:")
+
+
+def same_game(a: str, b: str) -> bool:
+    """One game of a user's in place of another is taken to be the same, moved or edited."""
+    return a == b or (is_users(a) and is_users(b))
 
 
 def built_in() -> list[str]:
-    return [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent.parent / "games")])]
+    return [module.name for module in pkgutil.iter_modules([str(OURS / "games")])]
+
+
+def with_neighbours(game: Path) -> list[Path]:
+    """A game's file, and those beside it that it imports."""
+    files = [game]
+    for file in files:
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+            names += [node.module] if isinstance(node, ast.ImportFrom) and node.module else []
+            for name in names if game.parent != OURS else ():
+                stem = name.partition(".")[0]
+                found = [*game.parent.glob(f"{stem}.py"), *sorted(game.parent.glob(f"{stem}/**/*.py"))]
+                files += [each for each in found if each not in files]
+    return files
+
+
+@contextmanager
+def lent(**modules: ModuleType) -> Iterator[None]:
+    """While a game loads, these names are ours, whatever modules the user has under them."""
+    theirs = {name: sys.modules[name] for name in modules if name in sys.modules}
+    sys.modules.update(modules)
+    try:
+        yield
+    finally:
+        for name in modules:
+            del sys.modules[name]
+        sys.modules.update(theirs)
+
+
+def run(file: Path) -> Names:
+    require(file.is_file(), f"--env {file} does not exist: give a game's name or the path of its file")
+    module = sys.modules["users_game"] = ModuleType("users_game")
+    module.__file__ = str(file)
+    with blaming(str(file)):
+        code = compile(file.read_bytes(), file, "exec")
+        beside = {each.relative_to(file.parent).parts[0].removesuffix(".py") for each in with_neighbours(file)[1:]}
+    for name in [name for name in sys.modules if name.partition(".")[0] in NEIGHBOURS & beside]:
+        del sys.modules[name]  # it is another game's, or has been edited
+    NEIGHBOURS.update(beside - sys.modules.keys())
+    ours = {"envs": envs} | ({} if "errors" in beside else {"errors": errors})
+    folder = [] if file.parent == OURS else [str(file.parent)]
+    sys.path[:0] = folder  # its neighbours come first, as for any script
+    try:
+        with lent(**ours), blaming(str(file)):
+            exec(code, vars(module))
+    finally:
+        sys.path[:] = [each for each in sys.path if each not in folder] + folder
+    return complete(vars(module), str(file))
+
+
+def complete(names: Names, source: str) -> Names:
+    require(isinstance(names.get("RULES"), str), f"{source} must define RULES, a string")
+    require(callable(names.get("play")), f"{source} must define play(opponent, seat, deal, luck)")
+    for name in TABLES:
+        require(isinstance(names.get(name, {}), dict), f"{source}: {name} must be a dict")
+    return names
+
+
+def adopt(game: object) -> str:
+    """The --env for a class, module, dict or Game that has a game's names. It ends in a digest of some random play."""
+    own = game if isinstance(game, dict) else vars(game) if isinstance(game, Game) else None
+    names = complete(dict(own or {name: getattr(game, name) for name in dir(game)}), "the game")
+    names["__file__"] = getattr(getattr(names["play"], "__code__", None), "co_filename", "the game")
+    game_check.check(built := build(names, users=True), names["__file__"], invalid_moves=False)
+    digest = hashlib.sha256(repr([*game_check.sample_texts(built, with_rewards=True)]).encode()).hexdigest()
+    ADOPTED[env := f"python:{getattr(game, '__name__', 'game').rpartition('.')[2].lower()}-{digest[:8]}"] = names
+    return env
 
 
 @cache
-def definitions(env: str) -> dict[str, Any]:
-    """What a game's file defines."""
+def definitions(env: str) -> Names:
     if is_file(env):
         return run(Path(env))
-    known = built_in()
-    require(env in known, f"--env {env} is not a game: choose from {', '.join(known)}, or give a .py file")
-    return vars(importlib.import_module(f"games.{env}"))
+    if is_users(env):
+        require(env in ADOPTED, f"the game {env} was defined in Python: pass it again, as env=, or give its .py file")
+        return ADOPTED[env]
+    require(env in built_in(), f"--env {env} is not a game: choose from {', '.join(built_in())}, or give a .py file")
+    with lent(envs=envs):
+        return vars(importlib.import_module(f"nanomage.games.{env}"))
+
+
+def build(names: Names, users: bool) -> Game:
+    file = names["__file__"]
+    game = Game(**{each.name: names[each.name] for each in fields(Game) if each.name in names})
+    for name in METHODS:
+        if callable(names.get(name)):
+            setattr(game, name, guarded_call(names[name], file) if users else names[name])
+    vars(game).update(play=guarded(game.play, file, timed=users), opponent=opponents.or_rival(game))
+    return game
 
 
 @cache
-def load(env: str, levels: Path | None = None, data: Path | None = None, variants: tuple[str, ...] = ()) -> Game:
+def by_name(env: str, levels: Path | None = None, data: Path | None = None, variants: tuple[str, ...] = ()) -> Game:
     """A game that reads files defines `from_levels` or `from_data`, which return the names that depend on them."""
-    names, users = definitions(env), is_file(env)
-    file = names["__file__"]
+    names = definitions(env)
     for flag, path in (("levels", levels), ("data", data)):
         require(not path or f"from_{flag}" in names, f"--env {env} does not read --{flag}: leave it out")
         if f"from_{flag}" in names:
-            with blaming(file) if users else nullcontext():
+            with blaming(names["__file__"]) if is_users(env) else nullcontext():
                 names = names | (names[f"from_{flag}"](path) or {})
     for variant in variants:
         names = names | names.get("VARIANTS", {}).get(variant, {})
-    game = Game(**{each.name: names[each.name] for each in fields(Game) if each.name in names})
-    for name in (*METHODS, "other_side"):
-        if callable(names.get(name)):
-            setattr(game, name, guarded_call(names[name], file) if users else names[name])
-    game.play = guarded(game.play, file, timed=users)
+    return build(names, is_users(env))
+
+
+def load(settings: Settings) -> Game:
+    return by_name(settings.game.env, settings.game.levels, settings.game.data, settings.variants)
+
+
+def checked(settings: Settings) -> Game:
+    """The game, after some random play if it is a user's. That is done once for each reply style."""
+    game, env = load(settings), settings.game.env
+    passed = vars(game).setdefault("checked_styles", set())
+    if is_users(env) and settings.play.style not in passed:
+        game_check.check(game, definitions(env)["__file__"], invalid_moves=settings.play.style == "think")
+        passed.add(settings.play.style)
     return game
+
+
+def forget() -> None:
+    definitions.cache_clear()
+    by_name.cache_clear()

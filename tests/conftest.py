@@ -1,43 +1,80 @@
 import json
 import os
+import random
+import runpy
 import subprocess
 import sys
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 
-import agent as agents
-import cli
-import envs
-import flags as flags_module
-import model as models
-from config import Args
-from prefix import Tree, run_tree
-from runner import loading
-
 ROOT = Path(__file__).parent.parent
+runpy.run_path(str(ROOT / "__main__.py"))  # which makes this checkout the package
+
+from nanomage import __main__ as entry
+from nanomage import envs, loss, population, rollout
+from nanomage.config import Settings
+from nanomage.engine import files
+from nanomage.engine.backward import Trainer
+from nanomage.engine.generate import Sampling
+from nanomage.engine.prefix import Tree, run_tree
+from nanomage.runner import agent as agents
+from nanomage.runner import cli, loading
+from nanomage.runner import flags as flags_module
+
 CPU = torch.device("cpu")
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DATA = Path(os.environ.get("NANOMAGE_TEST_DATA", ROOT.parent / "shared/data"))  # real sets, which are not ours to ship
-POKER = loading.load("poker")
+POKER = loading.by_name("poker")
 QUICK = ["--model", "tiny", "--groups", "6", "--group-size", "4", "--device", "cpu"]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
 
 
 def resolve(given):
-    return flags_module.for_new_run(cli.typed(Args, given, "a test")).args
+    return flags_module.for_new_run(cli.typed(Settings, given, "a test")).settings
 
 
 def settings(**given):
     return resolve({"model": "tiny", "device": "cpu", "dtype": "fp32"} | given)
 
 
-def tiny_agent(**given):
+def tiny_learner(**given):
     args = settings(**given)
-    agent = agents.load(args.model, loading.load(args.env, args.levels, args.data, args.variants), args, training=True)
-    return agent, agents.make_trainable(agent.model, args), args
+    return agents.make_learner(agents.load(args.run.model, loading.load(args), args, training=True), args)
+
+
+def tiny_agent(**given):
+    """Its model and prompter, the KL's reference, and the settings."""
+    learner = tiny_learner(**given)
+    prompter = learner.prompter(loading.load(learner.settings))
+    return SimpleNamespace(model=learner.agent.model, prompter=prompter), learner.reference, learner.settings
+
+
+def poker_step(prompter, args, policy, step=0, game=POKER):
+    """The groups of a step."""
+    tasks = population.draw_groups(game, args.tasks, args.play, random.Random(0))
+    return rollout.play_groups(game, tasks, prompter, policy, step, random.Random(0))[0]
+
+
+def trainer(net, reference, args):
+    return Trainer(net, Sampling(**vars(args.sampling)), args.hardware.token_budget, reference)
+
+
+def accumulate(net, reference, turns, args, explore, clip):
+    """Leave the loss's gradient in the model, and return the sums."""
+    update, terms = replace(args.update, clip=clip), replace(args.terms, explore=explore)
+    return trainer(net, reference, args).backward(
+        turns, partial(loss.token_losses, turns=turns, settings=update, terms=terms)
+    )
+
+
+def stepped(net, reference, optimizer, turns, args, step):
+    return loss.update(turns, trainer(net, reference, args), optimizer, args, step)
 
 
 def real_data(name):
@@ -96,9 +133,9 @@ def random_hf(folder, family="llama", shard_size="1GB", stored=torch.float32, **
 
 
 def load_ours(source, dtype=torch.float32, device=CPU, vocab=None):
-    config = models.read_config(str(source))[1]
+    config = files.read_config(str(source))[1]
     device = torch.device(device)
-    return models.load(str(source), config, vocab or config.vocab_size, device, dtype).float().to(device)
+    return files.load(str(source), config, vocab or config.vocab_size, device, dtype).float().to(device)
 
 
 @torch.no_grad()
@@ -120,14 +157,20 @@ def command(script, *flags, launcher=(), **env):
 def call(monkeypatch, tmp_path, capsys):
     """Run a script's main in this process, in a scratch folder, and return what it printed."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("report.available", lambda: False)  # a page after every run would double the suite's time
+    monkeypatch.setattr(
+        "nanomage.report.available", lambda: False
+    )  # a page after every run would double the suite's time
 
     def run(script, *flags):
-        monkeypatch.setattr(sys, "argv", [f"{script.__name__}.py", *map(str, flags)])
+        name = script.__name__.rpartition(".")[2]
+        monkeypatch.setattr(sys, "argv", [str(ROOT / f"{name}.py")])
         capsys.readouterr()
-        for cached in (loading.definitions, loading.load, flags_module.checked_game):
-            cached.cache_clear()
-        script.main()
+        loading.forget()
+        try:
+            entry.run(name, list(map(str, flags)))
+        except SystemExit as stop:
+            if stop.code:
+                raise
         return capsys.readouterr().out
 
     return run

@@ -6,23 +6,25 @@ import random
 import pytest
 from conftest import settings
 
-from advantage import assign, episode_payments, turn_returns
-from population import Member, Task
-from rollout import MetaEpisode, Turn
+from nanomage.advantage import paper_return, score, turn_returns
+from nanomage.population import Member, Task
+from nanomage.rollout import MetaEpisode, Turn
 
 PLAIN = dict(returns="paper", episodes=2, gamma_step=0.5, gamma_traj=0.5, rescale=False, anchor="across")
 
 
-def meta(rewards, anchors, name="x"):
+def meta(rewards, anchors, name="x", unplayed=0):
     """`anchors` has a string per episode and a letter per turn. A reflection comes between episodes."""
     turns = []
     for n, letters in enumerate(anchors):
         turns += [Turn("reflection", n - 1)] * (n > 0) + [Turn("action", n, anchor=letter) for letter in letters]
-    return MetaEpisode(Task(Member(name, name, 1.0), 0, 0), list(rewards), [], turns)
+    return MetaEpisode(Task(Member(name, name, 1.0), 0, 0), list(rewards), [], turns, unplayed=unplayed)
 
 
 def advantages(groups, stats=None, **given):
-    assign(groups, {} if stats is None else stats, settings(**given))
+    groups, after = score(groups, stats or {}, settings(**given).credit)
+    if stats is not None:
+        stats |= after
     return [[turn.advantage for turn in m.turns] for group in groups for m in group]
 
 
@@ -36,8 +38,8 @@ def worked_example():
 
 def test_returns():
     a, b = worked_example()[0]
-    assert turn_returns(a, settings(**PLAIN), 0.5) == [0.25, 0.5, 3, 3]
-    assert turn_returns(b, settings(**PLAIN), 0.5) == [1, 0, 0]
+    assert turn_returns(a, settings(**PLAIN).credit, 0.5) == [0.25, 0.5, 3, 3]
+    assert turn_returns(b, settings(**PLAIN).credit, 0.5) == [1, 0, 0]
 
 
 def test_grpo():
@@ -78,11 +80,11 @@ def test_reinforce_with_a_running_mean_and_deviation():
 )
 def test_how_the_first_turn_weighs_the_episodes(given, weights):
     metas = [meta([float(i == n) for i in range(3)], ["ab", "a", "ab"]) for n in range(3)]
-    assert [turn_returns(m, settings(**given), 1.0)[0] for m in metas] == pytest.approx(weights)
+    assert [turn_returns(m, settings(**given).credit, 1.0)[0] for m in metas] == pytest.approx(weights)
 
 
 def test_payments_telescope():
-    assert episode_payments([1, -2, 2], "paper", 0.6) == [1, -3, 4]
+    assert [paper_return([1, -2, 2], n, 0, 0.6) for n in range(3)] == [1, -3, 4]
 
 
 @pytest.mark.parametrize("estimator", ["grpo", "gigpo"])
@@ -121,7 +123,7 @@ def test_a_long_meta_episode_counts_once_in_the_baseline():
 
 def test_a_penalty_reaches_both_terms_and_is_not_refunded():
     group = [meta([1, 1], ["a", "b"]) for _ in range(2)]
-    group[0].turns[0].penalty = 0.5
+    group[0].turns[0] = group[0].turns[0]._replace(penalty=0.5)
     assert advantages([group], estimator="grpo", **PLAIN) == [[-0.25, 0, 0], [0.25, 0, 0]]
     assert advantages([group], **PLAIN) == [[-0.5, 0, 0], [0.5, 0, 0]]
 

@@ -7,17 +7,17 @@ from pathlib import Path
 import pytest
 from conftest import play_out, real_data
 
-import population
-from envs import Luck
-from games import alfworld
-from runner import loading
+from nanomage import population
+from nanomage.envs import Luck
+from nanomage.games import alfworld
+from nanomage.runner import loading, opponents
 
 textworld = pytest.importorskip("textworld")
 
 
 @pytest.fixture
 def game():
-    return loading.load("alfworld", None, real_data("alfworld"))
+    return loading.by_name("alfworld", None, real_data("alfworld"))
 
 
 def stock(file, monkeypatch):
@@ -91,7 +91,7 @@ def test_a_shared_history_is_computed_once(game):
 def test_the_splits_hold_only_solvable_games(game):
     pools = [population.make_pool(game, game.pool(8), (), split) for split in ("train", "test")]
     train, seen, unseen = (
-        {d for member in pool for d in member.deals} for pool in (*pools, population.unseen(game, game.HELD_OUT, ()))
+        {d for member in pool for d in member.deals} for pool in (*pools, opponents.unseen(game, game.HELD_OUT, ()))
     )
     assert (len(train), len(seen), len(unseen), len(train | seen | unseen)) == (48, 24, 24, 96)
 

@@ -5,7 +5,7 @@ import torch
 from conftest import QUICK, command
 from test_runs import lines, outcome
 
-import train
+from nanomage import train
 
 TORCHRUN = [
     "-m",

@@ -7,19 +7,19 @@ import pytest
 from conftest import QUICK, tiny_agent
 from test_rollout import scripted
 
-import eval as evaluation
-import population
-import summary
-import train
-from errors import printable
-from intervals import estimate
-from runner import loading
+from nanomage import eval as evaluation
+from nanomage import population, train
+from nanomage.analysis import summary
+from nanomage.analysis.intervals import estimate
+from nanomage.analysis.trial import Trial
+from nanomage.errors import printable
+from nanomage.runner import loading
 
 
 def trial(policy, **given):
     agent, _, args = tiny_agent(**given)
-    game = loading.load(args.env)
-    return evaluation.Trial(game, population.from_args(game, args), agent.prompter, policy, args)
+    game = loading.by_name(args.game.env)
+    return Trial(game, population.named_pool(game, args.tasks), agent.prompter, policy, args)
 
 
 def exact_report(policy, **given):

@@ -14,15 +14,13 @@ import pytest
 from conftest import QUICK, ROOT, real_data, resolve, settings, small_shop, tiny_agent
 from test_rollout import scripted
 
-import envs
-import eval as evaluation
-import population
-import rollout
-import train
-from envs import Ask, Luck, advance
-from generate import Reply
-from prompts import read_action
-from runner import loading
+from nanomage import envs, population, rollout, train
+from nanomage import eval as evaluation
+from nanomage.engine.batching import drive
+from nanomage.engine.generate import Reply
+from nanomage.envs import Ask, Luck, advance
+from nanomage.prompts import read_action
+from nanomage.runner import loading
 
 GAMES = ["tictactoe", "sokoban", "minesweeper", "webshop", "alfworld", str(ROOT / "examples/rps.py")]
 
@@ -54,8 +52,8 @@ def at_random(game, task, seed):
 
 def tasks_of(given, count):
     args = settings(**given)
-    game = loading.load(args.env, args.levels, args.data, args.variants)
-    return game, population.draw_tasks(game, population.from_args(game, args), "both", count, random.Random(0))
+    game = loading.load(args)
+    return game, population.draw_tasks(game, population.named_pool(game, args.tasks), "both", count, random.Random(0))
 
 
 @pytest.mark.parametrize("env", GAMES)
@@ -124,10 +122,9 @@ def test_ten_thousand_resets_leave_nothing_behind(tmp_path, env):
 
 @pytest.mark.parametrize("env", GAMES)
 def test_the_hash_seed_changes_nothing(tmp_path, env):
-    data = f"envs.Path({str(folder)!r})" if (folder := flags_for(env, tmp_path).get("data")) else None
-    code = (
-        f"import envs; from runner import loading; print(*envs.sample_texts(loading.load({env!r}, None, {data}), 20))"
-    )
+    data = f"Path({str(folder)!r})" if (folder := flags_for(env, tmp_path).get("data")) else None
+    code = "import runpy; runpy.run_path('__main__.py'); from nanomage.runner.loading import *; "
+    code += f"print(*game_check.sample_texts(by_name({env!r}, None, {data}), 20))"
     texts = [
         subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, env=os.environ | {"PYTHONHASHSEED": seed})
         for seed in "12"
@@ -139,11 +136,12 @@ def test_the_hash_seed_changes_nothing(tmp_path, env):
 def test_a_view_or_a_picture_is_shown_for_its_turn_only(style, shown):
     agent, _, args = tiny_agent(env="sokoban", style=style)
     game, [task] = tasks_of({"env": "sokoban", "opponents": ("2-box",)}, 1)
-    [meta] = rollout.drive(
-        [rollout.meta_episode(game, rollout.MetaEpisode(task), agent.prompter, Luck(0), 0, 0)], scripted(pick=0)
+    [meta] = drive(
+        [rollout.meta_episode(game, rollout.MetaEpisode(task), agent.prompter, rollout.Seeds(Luck(0)))],
+        scripted(pick=0),
     )
     last = agent.prompter.chat.decode(meta.turns[-1].prompt).removeprefix(game.RULES)
-    assert len(meta.rewards) == args.episodes and shown not in last.partition("\n3.")[0] and shown in last
+    assert len(meta.rewards) == args.play.episodes and shown not in last.partition("\n3.")[0] and shown in last
 
 
 @pytest.mark.parametrize(
@@ -167,7 +165,7 @@ def test_spellings(tmp_path, env, answer, action):
 @pytest.mark.parametrize("style", ["choose", "think"])
 def test_a_query_is_the_models_own(tmp_path, style):
     agent, _, args = tiny_agent(env="webshop", data=small_shop(tmp_path), style=style, memory="history", episodes=2)
-    game, tasks = tasks_of({"env": "webshop", "data": args.data}, 1)
+    game, tasks = tasks_of({"env": "webshop", "data": args.game.data}, 1)
     chat, script = agent.prompter.chat, iter(["search[model7]", "click[1]", "click[buy now]"] * 2)
 
     def policy(requests):
@@ -175,8 +173,8 @@ def test_a_query_is_the_models_own(tmp_path, style):
         text = f"<action>{action}</action>" if style == "think" else f" {action}".removeprefix(" search[")
         return [Reply(chat.encode(text) + tuple(chat.eos) * (style == "think"))]
 
-    [meta] = rollout.drive(
-        [rollout.meta_episode(game, rollout.MetaEpisode(tasks[0]), agent.prompter, Luck(0), 0, 0)], policy
+    [meta] = drive(
+        [rollout.meta_episode(game, rollout.MetaEpisode(tasks[0]), agent.prompter, rollout.Seeds(Luck(0)))], policy
     )
     prompts = [chat.decode(turn.prompt) for turn in meta.turns]
     assert [prompt.count("Page 1 of 1") for prompt in prompts] == [0, 1, 1, 1, 2, 2]
@@ -205,12 +203,21 @@ def test_what_is_missing_gets_one_line(refused, monkeypatch, flags, named):
 
 @pytest.mark.parametrize("env", ["webshop", "alfworld"])
 def test_a_missing_extra_says_how_to_install_it(refused, monkeypatch, tmp_path, env):
-    monkeypatch.setattr(importlib.import_module(f"games.{env}"), "find_spec", lambda _: None)
+    monkeypatch.setattr(importlib.import_module(f"nanomage.games.{env}"), "find_spec", lambda _: None)
     assert f"pip install '.[{env}]'" in refused(train, "--env", env, "--data", tmp_path)
 
 
 @pytest.mark.parametrize("env", GAMES[:4])
 def test_the_paper_preset_is_not_changed_by_a_games_own_defaults(tmp_path, env):
     args = resolve(flags_for(env, tmp_path) | {"preset": "paper"})
-    assert (args.returns, args.estimator, args.gamma_step, args.gamma_traj) == ("paper", "gigpo", 0.95, 0.6)
-    assert (args.invalid_cost, args.memory, args.success_only) == (0.5, "reflections", env == "webshop")
+    assert (args.credit.returns, args.credit.estimator, args.credit.gamma_step, args.credit.gamma_traj) == (
+        "paper",
+        "gigpo",
+        0.95,
+        0.6,
+    )
+    assert (args.play.invalid_cost, args.play.memory, args.credit.success_only) == (
+        0.5,
+        "reflections",
+        env == "webshop",
+    )

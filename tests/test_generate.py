@@ -8,11 +8,10 @@ import torch
 from conftest import DEVICES, POKER, hf_logits, load_ours, random_hf, settings
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-import agent as agents
-import cache
-import generate
-from errors import UserError
-from generate import Request, Sampler, Sampling
+from nanomage.engine import cache, generate
+from nanomage.engine.generate import Request, Sampler, Sampling
+from nanomage.errors import UserError
+from nanomage.runner import agent as agents
 
 STOP = frozenset(range(12))
 
@@ -113,9 +112,9 @@ def test_nothing_cached_under_old_weights_is_mixed_with_new(saved):
 
 def test_no_id_beyond_the_tokenizer_is_sampled(tmp_path):
     random_hf(tmp_path, vocab_size=4000)
-    net, prompter, _ = agents.load(str(tmp_path), POKER, settings(model=str(tmp_path)))
+    net, text, _ = agents.load(str(tmp_path), POKER, settings(model=str(tmp_path)))
     replies = Sampler(net, Sampling(2.0), 10_000)([Request((1,), s, 50) for s in range(20)])
-    assert prompter.chat.vocab - 20 < max(max(reply.ids) for reply in replies) < prompter.chat.vocab < 1000
+    assert text.vocab - 20 < max(max(reply.ids) for reply in replies) < text.vocab < 1000
 
 
 def test_input_over_the_context_is_refused(saved):

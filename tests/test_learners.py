@@ -4,21 +4,22 @@ import json
 
 import pytest
 import torch
-from conftest import POKER, QUICK, resolve, settings
+from conftest import POKER, QUICK, resolve, settings, tiny_learner
 from test_runs import lines
 
-import agent as agents
-import eval as evaluation
-import learners
-import population
-import train
-from config import Args
-from runner import loading
+from nanomage import eval as evaluation
+from nanomage import population, train
+from nanomage.config import Run
+from nanomage.options import learners
+from nanomage.runner import loading, metrics, opponents
 
 
 def team(**given):
-    args = settings(groups=6, memory="history", **given)
-    return learners.Team(agents.make_learner(agents.load("tiny", POKER, args, training=True), args))
+    return learners.Team(tiny_learner(groups=6, memory="history", **given), POKER, evaluation.validate)
+
+
+def each(team, step):
+    return learners.for_each(metrics.measured(train.train_step))(team, POKER, step)
 
 
 def same(a, b):
@@ -30,31 +31,34 @@ def test_adapters_share_one_base_and_nothing_else():
     a, b = (both := team(learners=2, lora=2)).learners
     for p, q in zip(a.agent.model.parameters(), b.agent.model.parameters(), strict=True):
         assert (p.data_ptr() == q.data_ptr()) == (not p.requires_grad)
-    both.each(train.train_step, 0)
-    assert not same(a, b) and a.stats != b.stats and a.args.explore != b.args.explore
-    assert resolve({"learners": 2}).lora == 16 and settings(learners=2).lora == 0
-    assert resolve({"learners": 2, "lora": 0}).lr == Args.lr
+    each(both, 0)
+    assert not same(a, b) and a.stats != b.stats and a.settings.terms.explore != b.settings.terms.explore
+    assert resolve({"learners": 2}).update.lora == 16 and settings(learners=2).update.lora == 0
+    assert resolve({"learners": 2, "lora": 0}).update.lr == settings(model=Run.model).update.lr
 
 
 def test_without_selection_the_first_trains_as_it_would_alone():
-    alone, three = team(), team(learners=3, select_every=1, select_share=0)
+    alone, three = tiny_learner(groups=6, memory="history"), team(learners=3, select_every=1, select_share=0)
     for step in range(3):
-        alone.each(train.train_step, step)
-        assert three.each(train.train_step, step)[0]["parents"] == [0, 1, 2]
-    assert same(alone.learners[0], three.learners[0])
+        train.train_step(alone, POKER, step)
+        assert each(three, step)[0]["parents"] == [0, 1, 2]
+    assert same(alone, three.learners[0])
 
 
 def test_the_worst_become_perturbed_copies_of_the_best():
     four = team(learners=4, select_share=0.5)
-    four.each(train.train_step, 0)
+    each(four, 0)
     four.scored = 1, [0.2, 0.0, 0.3, 0.1]
     assert four.select(1)["parents"] == [0, 2, 2, 0] and four.leader == 2
     _, child, parent, _ = four.learners
     assert same(child, parent) and child.stats == parent.stats and child.stats is not parent.stats
-    assert 0.5 <= child.args.explore / parent.args.explore <= 2 and child.args.explore != parent.args.explore
+    assert (
+        0.5 <= child.settings.terms.explore / parent.settings.terms.explore <= 2
+        and child.settings.terms.explore != parent.settings.terms.explore
+    )
     moments = parent.state()["moments"]["norm.weight"]["exp_avg"].clone()
     assert torch.equal(child.state()["moments"]["norm.weight"]["exp_avg"], moments)
-    train.train_step(child, 1)
+    train.train_step(child, POKER, 1)
     assert not same(child, parent) and torch.equal(parent.state()["moments"]["norm.weight"]["exp_avg"], moments)
 
 
@@ -64,10 +68,10 @@ def test_the_worst_become_perturbed_copies_of_the_best():
 )
 def test_validation_is_neither_trained_on_nor_tested(given):
     args = settings(learners=2, **given)
-    game = loading.load(args.env)
-    tested = [*population.from_args(game, args, "test"), *population.unseen(game, game.HELD_OUT, ())]
-    used = [*population.training(game, args), *tested]
-    validation = population.validation(game, args)
+    game = loading.by_name(args.game.env)
+    tested = [*population.named_pool(game, args.tasks, "test"), *opponents.unseen(game, game.HELD_OUT, ())]
+    used = [*population.training_pool(learners.without_validation(game), args.tasks), *tested]
+    validation = opponents.validation(game, args.tasks)
     assert validation
     for mine in validation:
         assert not [

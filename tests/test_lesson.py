@@ -7,7 +7,7 @@ from functools import reduce
 import pytest
 from conftest import ROOT
 
-from examples import lesson
+from nanomage.examples import lesson
 
 PAGE = (ROOT / "docs/lesson.md").read_text("utf-8")
 
@@ -26,7 +26,15 @@ def test_the_functions_that_it_names_exist():
     names = [name.split(".") for name in re.findall(r"`(\w+(?:\.\w+)+)`", PAGE) if not name.endswith(".py")]
     assert len(names) > 10
     for module, *path in names:
-        assert callable(reduce(getattr, path, importlib.import_module(module)))
+        assert callable(
+            reduce(
+                getattr,
+                path,
+                importlib.import_module(
+                    f"nanomage.{module}" if (ROOT / f"{module}.py").exists() else f"nanomage.engine.{module}"
+                ),
+            )
+        )
 
 
 def test_each_exercise_edits_a_line_that_is_there():

@@ -2,21 +2,18 @@
 
 import math
 import random
-from dataclasses import replace
 
 import pytest
 import torch
-from conftest import DEVICES, hf_logits, load_ours, random_hf, settings, tiny_agent
+from conftest import DEVICES, accumulate, hf_logits, load_ours, random_hf, settings, stepped, tiny_agent
 from test_generate import branching_prompts
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import agent as agents
-import errors
-import loss
-import model
-import update
-from generate import Reply, Request, Sampler, Sampling
-from rollout import Turn
+from nanomage import errors, loss
+from nanomage.engine import backward, files
+from nanomage.engine.generate import Reply, Request, Sampler, Sampling
+from nanomage.rollout import Turn
+from nanomage.runner import agent as agents
 
 CHOICES = ((3,), (4, 5), (4, 6), (7, 8, 9))
 
@@ -39,7 +36,9 @@ def plain_loss(hf, start, turns, args, explore, clip):
     terms = []
     for turn in turns:
         (ids, sampled), a = turn.reply, turn.advantage
-        now, then = (hf_logits(m, turn.prompt + ids)[len(turn.prompt) - 1 :] / args.temperature for m in (hf, start))
+        now, then = (
+            hf_logits(m, turn.prompt + ids)[len(turn.prompt) - 1 :] / args.sampling.temperature for m in (hf, start)
+        )
         for i, token in enumerate(ids):
             legal = sorted({c[i] for c in turn.choices if c[:i] == ids[:i]}) or list(range(now.shape[1]))
             if len(legal) == 1:
@@ -47,19 +46,19 @@ def plain_loss(hf, start, turns, args, explore, clip):
             logp, k = now[i, legal].log_softmax(0), legal.index(token)
             ratio = (logp[k] - sampled[i]).exp()
             term = torch.max(-a * ratio, -a * ratio.clamp(1 - clip, 1 + clip))
-            term = term.clamp(max=-a * args.dual_clip) if a < 0 else term
+            term = term.clamp(max=-a * args.update.dual_clip) if a < 0 else term
             back = then[i, legal].log_softmax(0)[k].detach() - logp[k]
             term = (
                 term
-                + args.kl * ((back.exp() if back < 3 else math.exp(3) * (back - 2)) - back - 1)
-                + args.entropy * (logp.exp() * logp).sum()
+                + args.terms.kl * ((back.exp() if back < 3 else math.exp(3) * (back - 2)) - back - 1)
+                + args.terms.entropy * (logp.exp() * logp).sum()
             )
             in_form = bool(turn.choices) and turn.kind == "reflection"
-            if turn.choices or args.style == "think":
+            if turn.choices or args.play.style == "think":
                 spread = (logp if turn.choices else logp.sort().values[-2:]).mean()
-                term = term - explore * (args.form_explore if in_form else 1) * spread
-            term = term - args.form_kl * in_form * then[i, legal].softmax(0).detach() @ logp
-            terms.append(term * (args.reflection_weight if turn.kind == "reflection" else 1))
+                term = term - explore * (args.update.form_explore if in_form else 1) * spread
+            term = term - args.terms.form_kl * in_form * then[i, legal].softmax(0).detach() @ logp
+            terms.append(term * (args.update.reflection_weight if turn.kind == "reflection" else 1))
     return sum(terms) / len(terms), len(terms)
 
 
@@ -67,7 +66,7 @@ def gradient(net):
     return {
         part: p.grad[rows].cpu()
         for name, p in net.named_parameters()
-        for part, rows in model.stored_as(name, net.config).items()
+        for part, rows in files.stored_as(name, net.config).items()
     }
 
 
@@ -83,15 +82,16 @@ def gradient(net):
     ],
 )
 def test_tree_gradient_is_the_row_by_row_gradient(tmp_path, monkeypatch, seed, family, tied, extra, device):
-    monkeypatch.setitem(loss.LOGITS_AT_ONCE, device, 2000)
+    monkeypatch.setitem(backward.LOGITS_AT_ONCE, device, 2000)
     hf, args = random_hf(tmp_path, family, tie_word_embeddings=tied), settings(**extra)
     start, net, turns = type(hf).from_pretrained(tmp_path), load_ours(tmp_path, device=device), random_turns(seed)
-    reference = agents.make_trainable(net, args)
+    reference = agents.make_learner(agents.Agent(net, None), args).reference
+    turns = [turn._replace(thought=args.play.style == "think") for turn in turns]
     for p in [*hf.parameters(), *net.parameters()]:
         p.data.mul_(1.05)
     expected, count = plain_loss(hf, start, turns, args, 0.1, 0.2)
     expected.backward()
-    sums = update.accumulate(net, reference, turns, args, 0.1, 0.2)
+    sums = accumulate(net, reference, turns, args, 0.1, 0.2)
     assert sums["loss"] / count == pytest.approx(expected.item(), abs=1e-5)
     torch.testing.assert_close(gradient(net), {name: p.grad for name, p in hf.named_parameters()}, atol=2e-5, rtol=1e-3)
 
@@ -102,7 +102,7 @@ def test_the_bf16_gradient_is_close_to_the_fp32_one(tmp_path, device):
     flat = []
     for dtype in (torch.float32, torch.bfloat16):
         net = load_ours(tmp_path, dtype, device)
-        update.accumulate(net, None, random_turns(0), settings(dual_clip=1e9), 0.1, math.inf)
+        accumulate(net, None, random_turns(0), settings(dual_clip=1e9), 0.1, math.inf)
         flat.append(torch.cat([g.flatten() for g in gradient(net).values()]))
     assert flat[1].dtype == torch.float32
     assert 0 < (flat[0] - flat[1]).norm() < 0.05 * flat[0].norm()
@@ -113,8 +113,8 @@ def test_the_gradient_does_not_depend_on_the_token_budget(lora):
     results = []
     for budget in (1, 200, 10_000):
         agent, reference, args = tiny_agent(token_budget=budget, lora=lora, kl=0.1)
-        sums = update.accumulate(agent.model, reference, random_turns(5), args, 0.1, 0.2)
-        results.append(([p.grad for p in agent.model.parameters() if p.requires_grad], sums["update_tokens"]))
+        sums = accumulate(agent.model, reference, random_turns(5), args, 0.1, 0.2)
+        results.append(([p.grad for p in agent.model.parameters() if p.requires_grad], sums["computed"]))
     assert results[0][1] > results[1][1] > results[2][1]
     for gradients, _ in results[1:]:
         torch.testing.assert_close(gradients, results[0][0], atol=1e-6, rtol=1e-3)
@@ -127,8 +127,8 @@ def test_the_trainer_scores_the_distribution_that_was_sampled(tmp_path, sampling
     net, prompts = load_ours(tmp_path), branching_prompts(random.Random(0), 20)
     replies = Sampler(net, sampling, 10_000)([Request(p, i, 20, choices=choices) for i, p in enumerate(prompts)])
     turns = [Turn("action", 0, p, reply, choices, advantage=1.0) for p, reply in zip(prompts, replies, strict=True)]
-    sums = update.accumulate(net, None, turns, settings(**sampling._asdict()), 0.0, 1e-4)
-    assert sums["targets"] >= 20 and sums["clipped"] == 0  # no ratio is 1e-4 away from 1
+    sums = accumulate(net, None, turns, settings(**sampling._asdict()), 0.0, 1e-4)
+    assert sums["trained"] >= 20 and sums["clipped"] == 0  # no ratio is 1e-4 away from 1
 
 
 def test_in_bf16_the_gap_is_logged_and_the_first_update_is_not_clipped():
@@ -136,7 +136,7 @@ def test_in_bf16_the_gap_is_logged_and_the_first_update_is_not_clipped():
     prompts = branching_prompts(random.Random(0), 20)
     full = Sampler(tiny_agent()[0].model, Sampling(), 10_000)  # in fp32, so that the gap is there on any hardware
     turns = [Turn("action", 0, p, full([Request(p, 0, 5)])[0], advantage=1.0) for p in prompts]
-    row = update.update(agent.model, None, update.make_optimizer(agent.model, args), turns, args, 0)
+    row = stepped(agent.model, None, agents.make_optimizer(agent.model, args), turns, args, 0)
     assert 0 < row["logprob_gap"] < 0.05 and row["clipped"] == 0
 
 
@@ -156,13 +156,13 @@ def test_every_token_weighs_the_same_so_a_long_wrong_reply_is_not_spared():
     [short, long] = Sampler(agent.model, Sampling(), 10_000)([Request((1,), 0, 10), Request((2,), 0, 1000)])
     turns = [Turn("action", 0, (1,), short, advantage=-1.0), Turn("action", 0, (2,), long, advantage=-1.0)]
     for turn, tokens in zip(turns, (10, 1000), strict=True):
-        assert loss.backward(agent.model, None, [turn], args, 0.0, 0.2, 1010)["loss"] == pytest.approx(tokens, rel=1e-3)
+        assert accumulate(agent.model, None, [turn], args, 0.0, 0.2)["loss"] == pytest.approx(tokens, rel=1e-3)
 
 
 def test_a_turn_with_no_advantage_is_in_the_loss_too():
     agent, _, args = tiny_agent()
     turns = [Turn("action", 0, (n,) * 50, Reply((1,), (-5.0,)), advantage=float(n == 1)) for n in range(4)]
-    assert update.accumulate(agent.model, None, turns, args, 0.0, 0.2)["targets"] == 4
+    assert accumulate(agent.model, None, turns, args, 0.0, 0.2)["trained"] == 4
 
 
 @pytest.mark.parametrize("drift", [-50.0, -12.0, -0.1, 0.1, 4.0, 50.0])
@@ -181,7 +181,7 @@ def test_the_kls_gradient_is_that_of_the_reference_against_the_policy():
 def test_any_optimiser_gets_the_clipped_gradient():
     agent, _, args = tiny_agent(grad_norm=0.01, minibatch=0, lr=1.0)
     before = torch.nn.utils.parameters_to_vector(agent.model.parameters()).clone()
-    row = update.update(agent.model, None, torch.optim.SGD(agent.model.parameters()), random_turns(0), args, 0)
+    row = stepped(agent.model, None, torch.optim.SGD(agent.model.parameters()), random_turns(0), args, 0)
     moved = torch.nn.utils.parameters_to_vector(agent.model.parameters()) - before
     assert row["grad_norm"] > 0.1 and moved.norm().item() == pytest.approx(0.01, rel=1e-2)
 
@@ -197,9 +197,9 @@ def test_a_huge_log_ratio_stays_finite(log_ratio, advantage):
 
 def test_a_step_that_is_not_finite_is_not_applied():
     agent, _, args = tiny_agent(minibatch=0)
-    before, optimizer = [p.clone() for p in agent.model.parameters()], update.make_optimizer(agent.model, args)
-    turns = [replace(turn, advantage=math.nan) for turn in random_turns(0)]
-    assert update.update(agent.model, None, optimizer, turns, args, 0)["skipped_updates"] == 1
+    before, optimizer = [p.clone() for p in agent.model.parameters()], agents.make_optimizer(agent.model, args)
+    turns = [turn._replace(advantage=math.nan) for turn in random_turns(0)]
+    assert stepped(agent.model, None, optimizer, turns, args, 0)["skipped_updates"] == 1
     assert all(map(torch.equal, before, agent.model.parameters())) and not optimizer.state
 
 
@@ -208,14 +208,14 @@ def test_the_step_is_adamw_on_the_clipped_gradient():
         tiny_agent(grad_norm=0.01, minibatch=0, warmup_steps=0, explore=0.0) for _ in "ab"
     )
     optimizers = (
-        update.make_optimizer(ours.model, args),
-        torch.optim.AdamW(plain.model.parameters(), args.lr, args.betas, weight_decay=0),
+        agents.make_optimizer(ours.model, args),
+        torch.optim.AdamW(plain.model.parameters(), args.update.lr, args.update.betas, weight_decay=0),
     )
     for step, scale in enumerate((1, 100)):
-        turns = [replace(turn, advantage=scale * turn.advantage) for turn in random_turns(step)]
-        update.update(ours.model, None, optimizers[0], turns, args, step)
+        turns = [turn._replace(advantage=scale * turn.advantage) for turn in random_turns(step)]
+        stepped(ours.model, None, optimizers[0], turns, args, step)
         plain.model.zero_grad()
-        update.accumulate(plain.model, None, turns, args, 0.0, math.inf)
+        accumulate(plain.model, None, turns, args, 0.0, math.inf)
         torch.nn.utils.clip_grad_norm_(plain.model.parameters(), 0.01)
         optimizers[1].step()
     torch.testing.assert_close(list(ours.model.parameters()), list(plain.model.parameters()), atol=2e-5, rtol=0)
@@ -233,7 +233,7 @@ def test_the_full_logit_matrix_is_never_held(tmp_path):
 
     turns = [Turn("action", 0, (n,), Reply((5,) * 100, (-12.0,) * 100), advantage=1.0) for n in range(80)]
     with Sizes():
-        assert update.accumulate(net, None, turns, settings(), 0.0, 0.2)["targets"] == 8000
+        assert accumulate(net, None, turns, settings(), 0.0, 0.2)["trained"] == 8000
     assert max(sizes) <= 8000 * 150_000 / 100
 
 

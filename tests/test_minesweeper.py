@@ -3,8 +3,8 @@ import pytest
 from conftest import play_out
 from scipy import ndimage
 
-from envs import Luck
-from games import minesweeper as game
+from nanomage.envs import Luck
+from nanomage.games import minesweeper as game
 
 BLOCK = np.ones((3, 3), int)
 

@@ -7,12 +7,10 @@ import torch
 import transformers
 from conftest import CPU, DEVICES, ROOT, SMOL, hf_logits, load_ours, our_logits, random_hf, resolve
 
-import hardware
-import lora
-import model
-import train
-from errors import UserError
-from runner import budget
+from nanomage import model, train
+from nanomage.engine import files, hardware, lora
+from nanomage.errors import UserError
+from nanomage.runner import budget
 
 LLAMA3 = dict(rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
 LLAMA3 |= dict(original_max_position_embeddings=64)
@@ -44,8 +42,8 @@ def test_logits_match_and_a_saved_model_opens(tmp_path, name, shard_size, device
     for net in (ours, ours.snapshot()):
         torch.testing.assert_close(our_logits(net, IDS), expected, atol=1e-3, rtol=1e-4)
 
-    model.copy_all_but_weights(tmp_path / "in", tmp_path / "out")
-    model.save_weights(dict(model.tensors(ours)), 0, tmp_path / "out/model.safetensors")
+    files.copy_all_but_weights(tmp_path / "in", tmp_path / "out")
+    files.save_weights(dict(files.tensors(ours)), 0, tmp_path / "out/model.safetensors")
     again, info = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)
     assert not any(info.values())
     assert torch.equal(hf_logits(again, IDS), expected)
@@ -174,8 +172,8 @@ def test_in_bf16_the_sampler_and_a_saved_run_play_the_adapter_that_is_trained(tm
     for adapter in lora.adapters(net).values():
         adapter.up.data.normal_(0, 3e-4)
     trained = our_logits(net, IDS)
-    model.copy_all_but_weights(tmp_path / "base", tmp_path / "model")
-    model.save_weights(dict(model.tensors(net)), 0, tmp_path / "model/model.safetensors")
+    files.copy_all_but_weights(tmp_path / "base", tmp_path / "model")
+    files.save_weights(dict(files.tensors(net)), 0, tmp_path / "model/model.safetensors")
     lora.save(dict(lora.tensors(net)), 4, "base", 0, tmp_path / "adapter")
     lora.unmerge(saved := load_ours(tmp_path / "model", torch.bfloat16), tmp_path / "adapter")
     assert not torch.equal(trained, before)

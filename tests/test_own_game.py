@@ -6,13 +6,13 @@ import re
 import pytest
 from conftest import QUICK, ROOT, resolve
 
-import eval as evaluation
-import train
-from runner import loading
+from nanomage import eval as evaluation
+from nanomage import train
+from nanomage.runner import guard
 
 GAME = """\
 import random
-from envs import Ask, End
+from nanomage.envs import Ask, End
 RULES = "Guess."
 OPPONENTS = {"low": [3, 1], "high": [1, 3]}
 def play(opponent, seat, deal, luck):
@@ -72,7 +72,7 @@ def test_a_small_game_as_notepad_saves_it(call, tmp_path, monkeypatch, chance):
     ],
 )
 def test_a_fault_is_reported_at_its_line(refused, tmp_path, monkeypatch, old, new, line, cause):
-    monkeypatch.setattr(loading, "MOST_SECONDS", 0.5)
+    monkeypatch.setattr(guard, "MOST_SECONDS", 0.5)
     (tmp_path / "game.py").write_text(GAME.replace(old, new))
     error = refused(train, "--env", "game.py")
     assert cause in error and re.search(f"game.py, line {line}:" if line else "game.py[:, ]", error)

@@ -13,16 +13,15 @@ from contextlib import suppress
 import pytest
 from conftest import QUICK, ROOT
 
-import flags
-import play
-import train
-from envs import Ask
+from nanomage import play, train
+from nanomage.envs import Ask
+from nanomage.runner import flags
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("play") / "run"
-    train.train(flags.for_new_run({"model": "tiny", "steps": 0, "out": folder}), quiet=True)
+    train.run(flags.for_new_run({"model": "tiny", "steps": 0, "out": folder}), quiet=True)
     return folder
 
 
@@ -47,7 +46,7 @@ def test_the_start_of_one_action_is_enough(monkeypatch):
 
 
 def test_watching(call, refused, run, monkeypatch):
-    monkeypatch.setattr("chat.Chat.decode", lambda *_: "\x1b[2J")
+    monkeypatch.setattr("nanomage.engine.chat.Chat.decode", lambda *_: "\x1b[2J")
     printed = call(play, "--run", run, "--opponent", "folder", "--episodes", 4, "--seed", 1)
     assert printed.count("The agent reflects: \\x1b[2J") == 3 and "\x1b" not in printed and "Its chips" in printed
     assert "shark" in refused(play, "--run", run, "--opponent", "shark") and "--run" in refused(play)

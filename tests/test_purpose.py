@@ -13,7 +13,7 @@ import pytest
 from conftest import settings
 from test_advantage import meta
 
-from advantage import assign, turn_returns
+from nanomage.advantage import score, turn_returns
 
 GAMMA = 0.6
 WEIGHTS = {  # of each episode's reward, as docs/method.md states them
@@ -41,9 +41,12 @@ def paths(toy, odds, stop):
 
 def expected_gradient(toy, odds, args):
     gradient = np.zeros(4)
-    for group in product(paths(toy, odds, args.stop_at_success), repeat=args.group_size):
-        metas = [meta(rewards, ["ab"[: 1 + turns[0][1]], "a"][: len(rewards)]) for _, rewards, turns in group]
-        assign([metas], {"x": (1e9, 0.3, 1.0)}, args)  # running statistics that have settled
+    for group in product(paths(toy, odds, args.play.stop_at_success), repeat=args.tasks.group_size):
+        metas = [
+            meta(rewards, ["ab"[: 1 + turns[0][1]], "a"][: len(rewards)], unplayed=2 - len(rewards))
+            for _, rewards, turns in group
+        ]
+        [metas], _ = score([metas], {"x": (1e9, 0.3, 1.0)}, args.credit)  # running statistics that have settled
         for (_, _, turns), played in zip(group, metas, strict=True):
             for choice, turn in zip(turns, played.turns, strict=True):
                 if choice:
@@ -89,7 +92,7 @@ def test_the_expected_gradient_points_up_the_objective(kind, estimator, anchor, 
 def test_a_reflection_that_gains_after_both_pasts_is_reinforced_after_both():
     toy = {"first": [0, 0], "second": [[[0, 0], [1, 1]], [[0, 0], [3, 3]]]}
     args = settings(episodes=2, group_size=2, gamma_step=1.0, estimator="grpo", rescale=False)
-    assert expected_gradient(toy, [0.5] * 4, args)[1] / args.group_size == pytest.approx(0.25)
+    assert expected_gradient(toy, [0.5] * 4, args)[1] / args.tasks.group_size == pytest.approx(0.25)
 
 
 @pytest.mark.parametrize("kind", WEIGHTS)
@@ -97,7 +100,10 @@ def test_a_reflection_that_gains_after_both_pasts_is_reinforced_after_both():
 @pytest.mark.parametrize("failure, success", [(6, 10), (0.857, 1), (-3, -1), (0, 1)])
 def test_succeeding_sooner_is_never_worse(kind, gamma_traj, failure, success):
     args = settings(returns=kind, stop_at_success=True, **{"gamma_traj": gamma_traj} if kind != "single" else {})
-    openings = [turn_returns(meta([failure] * n + [success], ["a"] * (n + 1)), args, 0.95)[0] for n in range(3)]
+    openings = [
+        turn_returns(meta([failure] * n + [success], ["a"] * (n + 1), unplayed=2 - n), args.credit, 0.95)[0]
+        for n in range(3)
+    ]
     assert openings[0] >= openings[1] - 1e-9 and openings[1] >= openings[2] - 1e-9
 
 
@@ -105,7 +111,9 @@ def test_succeeding_sooner_is_never_worse(kind, gamma_traj, failure, success):
 def test_what_was_won_before_does_not_change_which_play_is_best(reward):
     def gain_from_stalling(before, **given):
         args = settings(episodes=2, **given)
-        quick, slow = (turn_returns(meta([before, reward], ["a", turns]), args, 0.95)[2] for turns in ("a", "ab"))
+        quick, slow = (
+            turn_returns(meta([before, reward], ["a", turns]), args.credit, 0.95)[2] for turns in ("a", "ab")
+        )
         return slow - quick
 
     assert gain_from_stalling(2) == gain_from_stalling(-2)
@@ -114,5 +122,5 @@ def test_what_was_won_before_does_not_change_which_play_is_best(reward):
 
 def test_rounding_is_not_scaled_up_into_a_signal():
     metas = [meta([0.1] * 3, ["a"] * 3) for _ in range(2)]
-    assign([metas], {}, settings(estimator="reinforce", gamma_traj=0.3))
+    [metas], _ = score([metas], {}, settings(estimator="reinforce", gamma_traj=0.3).credit)
     assert max(abs(turn.advantage) for played in metas for turn in played.turns) < 1e-12

@@ -11,10 +11,8 @@ import pytest
 from conftest import ROOT
 from test_runs import contents, lines
 
-import eval as evaluation
-import play
-import report
-import train
+from nanomage import eval as evaluation
+from nanomage import play, report, train
 
 
 @pytest.fixture(params=["plain", "form", "learners", "lora", "levels", "grpo"])

@@ -14,11 +14,9 @@ from conftest import QUICK, command
 from matplotlib.figure import Figure
 from test_runs import lines
 
-import charts
-import eval as evaluation
-import records
-import report
-import train
+from nanomage import eval as evaluation
+from nanomage import report, train
+from nanomage.analysis import charts, records
 
 NASTY = "<script>document.title='ran'</script></pre><img src=x onerror=\"document.title='ran'\">$\\bad{$\x1b[2J"
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
@@ -29,7 +27,7 @@ def call(call, monkeypatch):
     """Training writes no page, and report.py does."""
 
     def run(script, *flags):
-        monkeypatch.setattr("report.available", lambda: script is report)
+        monkeypatch.setattr("nanomage.report.available", lambda: script is report)
         return call(script, *flags)
 
     return run

@@ -7,26 +7,23 @@ import shutil
 
 import pytest
 import torch
-from conftest import POKER, QUICK, ROOT, settings, tiny_agent
+from conftest import POKER, QUICK, ROOT, poker_step, settings, tiny_agent, tiny_learner
 from test_rollout import END, TEXT, scripted
 from test_runs import lines, outcome
 
-import agent as agents
-import envs
-import eval as evaluation
-import population
-import rivals
-import rollout
-import train
-from games import poker
-from generate import Reply, Sampler
-from runner import loading
+from nanomage import envs, population, train
+from nanomage import eval as evaluation
+from nanomage.engine.generate import Reply, Sampler
+from nanomage.games import poker
+from nanomage.options import rivals
+from nanomage.runner import agent as agents
+from nanomage.runner import loading, opponents
 
 
 def duel(env, seat, deal, rival, seed=0, **given):
     """A random player against a model's policy. Returns the ends that the first saw, and the second's meta-episode."""
-    game, rng = loading.load(env), random.Random(seed)
-    match, ends = rivals.Match(game, "rival", tiny_agent(env=env, **given)[0].prompter, 0), []
+    game, rng = loading.by_name(env), random.Random(seed)
+    match, ends = rivals.Match(game, rival, tiny_agent(env=env, **given)[0].prompter, 0), []
     for _ in range(3):
         episode, answer = match.episode(seat, deal, 0), None
         while not isinstance(seen := envs.advance(episode, answer), envs.End):
@@ -60,12 +57,11 @@ def test_a_rival_that_never_answers_runs_out_of_turns(seat):
 
 
 def test_rivals_are_batched_and_only_the_learners_turns_are_trained(monkeypatch):
-    agent, _, args = tiny_agent(opponents=("self",), groups=24)
-    batches = []
+    learner, batches = tiny_learner(opponents=("self",), groups=24), []
     monkeypatch.setattr(Sampler, "__call__", lambda _, requests: batches.append(len(requests)) or scripted()(requests))
-    game, policy = rivals.admit(POKER, scripted(pick=0), agent, args)
-    groups = population.draw_groups(POKER, args, random.Random(0))
-    metas = rollout.drive(rollout.start_groups(game, groups, agent.prompter, 0, random.Random(0)), policy)
+    game = rivals.admit(POKER, learner.agent, learner.settings)
+    groups = poker_step(learner.prompter(game), learner.settings, scripted(pick=0), game=game)
+    metas = [meta for group in groups for meta in group]
     assert sum(batches) == 96 * 5 and sum(map(bool, batches)) <= 10
     assert all(meta.rewards == [-1] * 3 for meta in metas)  # it checks and folds to a rival that always bets
     assert {TEXT.decode(t.reply.ids) for meta in metas for t in meta.turns if t.choices} == {" check", " fold"}
@@ -76,9 +72,9 @@ def test_snapshots_are_frozen_and_renewed():
     learner, weights = agents.make_learner(agents.load("tiny", POKER, args, training=True), args), []
     for step in range(6):
         weights.append(learner.agent.model.norm.weight.detach().clone())
-        train.train_step(learner, step)
+        rivals.admitted(train.train_step)(learner, POKER, step)
     for name, step in (("self", 4), ("self-2", 2)):
-        rival = rivals.load(name, learner.agent, args, learner.snapshots)
+        rival, _ = rivals.load(POKER.opponent(name), learner.agent, POKER, args, learner.snapshots)
         assert torch.equal(rival.model.norm.weight, weights[step]) and not torch.equal(weights[step], weights[5])
     assert len(learner.snapshots) == 2
 
@@ -101,8 +97,10 @@ def test_a_saved_run_joins_the_pool_with_its_own_tokenizer_and_settings(call, re
 
 def test_a_snapshot_that_joins_is_trained_against_and_left_out_of_evaluation():
     args = settings(preset="paper", join=("self",))
-    assert [member.weight for member in population.training(POKER, args)] == pytest.approx([0.225, 0.225, 0.3, 0.25])
-    assert [member.weight for member in evaluation.pool_of(POKER, args)[0]] == pytest.approx([0.3, 0.3, 0.4])
+    assert [member.weight for member in population.training_pool(POKER, args.tasks)] == pytest.approx(
+        [0.225, 0.225, 0.3, 0.25]
+    )
+    assert [member.weight for member in opponents.tested(POKER, args)[0]] == pytest.approx([0.3, 0.3, 0.4])
 
 
 def test_a_game_whose_seats_do_not_take_turns_is_refused(refused, tmp_path):

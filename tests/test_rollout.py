@@ -10,22 +10,18 @@ from datetime import date
 
 import pytest
 import transformers
-from conftest import POKER, SMOL, random_hf, settings, tiny_agent
+from conftest import POKER, SMOL, accumulate, poker_step, random_hf, settings, tiny_agent
 
-import advantage
-import chat
-import eval as evaluation
-import metrics
-import model
-import population
-import rollout
-import train
-import update
-from envs import Ask, End, Luck
-from errors import UserError
-from games import poker
-from generate import Reply, Request, Sampler, Sampling
-from prompts import TAGS, Prompter, parse_tag, read_action
+from nanomage import advantage, population, rollout, train
+from nanomage import eval as evaluation
+from nanomage.engine import chat, files
+from nanomage.engine.batching import drive
+from nanomage.engine.generate import Reply, Request, Sampler, Sampling
+from nanomage.envs import Ask, End, Luck
+from nanomage.errors import UserError
+from nanomage.games import poker
+from nanomage.prompts import TAGS, Prompter, parse_tag, read_action
+from nanomage.runner import metrics
 
 TEXT = tiny_agent()[0].prompter.chat
 BET = Ask("", ("bet",))
@@ -40,9 +36,9 @@ def scripted(free=" he is wild\n", pick=-1):
 
 def play(policy=None, name="maniac", seat=0, cards=(1, 2), **given):
     task = population.Task(population.make_pool(POKER, [name])[0], seat, poker.HANDS.index(cards))
-    prompter = Prompter(TEXT, poker.RULES, settings(**given), 8192)
-    return rollout.drive(
-        [rollout.meta_episode(POKER, rollout.MetaEpisode(task), prompter, Luck(0), 0, 0)], policy or scripted()
+    prompter = Prompter(TEXT, poker.RULES, settings(**given).play, 8192)
+    return drive(
+        [rollout.meta_episode(POKER, rollout.MetaEpisode(task), prompter, rollout.Seeds(Luck(0)))], policy or scripted()
     )[0]
 
 
@@ -113,7 +109,7 @@ def test_the_oldest_memory_goes_first_and_is_counted():
 
 
 def test_then_the_middle_turns_go_but_never_the_first():
-    prompter = Prompter(TEXT, "", settings(), 8192)
+    prompter = Prompter(TEXT, "", settings().play, 8192)
     memory, log = [(1,) * 10], [(2,) * 10, (3,) * 10, (4,) * 10]
     prompter.limit = len(prompter.prompt([], 0, log, BET)[0]) - 1
     prompt, dropped = prompter.prompt(memory, 0, log, BET)
@@ -125,15 +121,12 @@ def test_then_the_middle_turns_go_but_never_the_first():
 
 def test_reflections_get_a_policy_gradient():
     agent, _, args = tiny_agent(groups=4)
-    rng, sampler = random.Random(0), Sampler(agent.model, Sampling(), 10_000)
-    tasks = population.draw_tasks(POKER, population.from_args(POKER, args), "both", 4, rng)
-    metas = rollout.drive(
-        rollout.start_groups(POKER, [[task] * args.group_size for task in tasks], agent.prompter, 0, rng), sampler
+    groups, _ = advantage.score(
+        poker_step(agent.prompter, args, Sampler(agent.model, Sampling(), 10_000)), {}, args.credit
     )
-    advantage.assign([metas[i : i + args.group_size] for i in range(0, len(metas), args.group_size)], {}, args)
-    written = [turn for meta in metas for turn in meta.turns if turn.kind == "reflection"]
-    update.accumulate(agent.model, None, written, args, 0.0, 0.2)
-    assert agent.model.lm_head.weight.grad.norm() > 1e-3 * args.reflection_weight
+    written = [turn for group in groups for meta in group for turn in meta.turns if turn.kind == "reflection"]
+    accumulate(agent.model, None, written, args, 0.0, 0.2)
+    assert agent.model.lm_head.weight.grad.norm() > 1e-3 * args.update.reflection_weight
 
 
 def test_an_action_that_begins_another_can_be_chosen():
@@ -146,11 +139,9 @@ def test_an_action_that_begins_another_can_be_chosen():
 
 
 def test_each_reflection_has_its_own_dice():
-    agent, _, args = tiny_agent(group_size=8)
+    agent, _, args = tiny_agent(group_size=8, groups=1, opponents=("folder",), seat="first")
     sampler = Sampler(agent.model, Sampling(), 10_000)
-    task = population.Task(population.make_pool(POKER, ["folder"])[0], 0, 0)
-    plays = rollout.start_groups(POKER, [[task] * args.group_size], agent.prompter, 0, random.Random(0))
-    metas = rollout.drive(plays, lambda requests: scripted()(requests) if requests[0].choices else sampler(requests))
+    [metas] = poker_step(agent.prompter, args, lambda asked: scripted()(asked) if asked[0].choices else sampler(asked))
     assert len({meta.turns[1].reply.ids for meta in metas}) == 8
 
 
@@ -202,7 +193,7 @@ def test_a_thinking_reflection_is_remembered_without_its_thinking_and_stays_text
 
 
 def test_the_real_template_and_special_tokens():
-    text = chat.load(model.read_config(SMOL)[0], thinking=True)
+    text = chat.load(files.read_config(SMOL)[0], thinking=True)
     message = [{"role": "user", "content": "Your move."}]
     expected = text.tokenizer.apply_chat_template(message, add_generation_prompt=True)["input_ids"]
     assert list(text.before + text.encode("Your move.") + text.after) == expected
@@ -216,8 +207,8 @@ def test_an_observation_that_spells_a_special_token_stays_text():
         return End(" <|end|>", 0, False)
 
     game, meta = replace(POKER, play=spelled), rollout.MetaEpisode(play().task)
-    prompter = Prompter(TEXT, poker.RULES, settings(), 8192)
-    last = rollout.drive([rollout.meta_episode(game, meta, prompter, Luck(0), 0, 0)], scripted())[0].turns[-1]
+    prompter = Prompter(TEXT, poker.RULES, settings().play, 8192)
+    last = drive([rollout.meta_episode(game, meta, prompter, rollout.Seeds(Luck(0)))], scripted())[0].turns[-1]
     assert END[0] not in last.prompt and TEXT.decode(last.prompt).count("<|end|>") == 6
 
 
@@ -232,7 +223,7 @@ def test_a_template_with_bos_a_system_prompt_and_the_date(tmp_path):
         "{{ bos_token }}Today is {{ strftime_now('%Y-%m-%d') }}. {{ messages[0].content }}<think>\n"
     )
     text = chat.Chat(tokenizer, thinking=True)
-    prompter = Prompter(text, poker.RULES, settings(style="think"), 8192)
+    prompter = Prompter(text, poker.RULES, settings(style="think").play, 8192)
     prompt, _ = prompter.prompt([], 0, [text.encode(" Jack")], BET)
     assert prompt[0] == bos and prompt.count(bos) == 1
     assert "Today is 26 Jul 2024." in text.decode(prompt) and str(date.today()) not in text.decode(prompt)
@@ -258,29 +249,23 @@ def test_generation_config_gives_its_end_tokens_and_nothing_else(tmp_path, call)
 
 
 def test_more_meta_episodes_than_fit_in_the_cache_take_turns():
-    agent, _, args = tiny_agent(episodes=8, memory_size=8, group_size=1, estimator="reinforce")
-    tasks, results = population.draw_tasks(POKER, population.from_args(POKER, args), "both", 24, random.Random(0)), []
+    agent, _, args = tiny_agent(episodes=8, memory_size=8, groups=24, group_size=1, estimator="reinforce")
+    results = []
     for room in (100_000, 1500):
         sampler = Sampler(agent.model, Sampling(), room)
-        metas = rollout.drive(
-            rollout.start_groups(
-                POKER, [[task] * args.group_size for task in tasks], agent.prompter, 0, random.Random(0)
-            ),
-            sampler,
-            room,
-        )
-        results.append(([meta.rewards for meta in metas], sampler.cache.computed))
+        results.append(([meta.rewards for [meta] in poker_step(agent.prompter, args, sampler)], sampler.cache.computed))
     assert results[0][0] == results[1][0] and 2 * 1500 < results[0][1] < results[1][1] < 2 * results[0][1]
 
 
 def test_ten_thousand_episodes_leave_nothing_behind():
     task = population.Task(population.make_pool(POKER, ["nash"])[0], 0, 0)
-    prompter, state = Prompter(TEXT, poker.RULES, settings(deal="fresh", episodes=10), 8192), random.getstate()
+    prompter, state = Prompter(TEXT, poker.RULES, settings(deal="fresh", episodes=10).play, 8192), random.getstate()
 
     def held_after(count):
         for seed in range(count):
-            rollout.drive(
-                [rollout.meta_episode(POKER, rollout.MetaEpisode(task), prompter, Luck(seed), 0, 0)], scripted()
+            drive(
+                [rollout.meta_episode(POKER, rollout.MetaEpisode(task), prompter, rollout.Seeds(Luck(seed)))],
+                scripted(),
             )
         gc.collect()
         return tracemalloc.get_traced_memory()[0]

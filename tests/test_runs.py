@@ -12,11 +12,10 @@ import transformers
 from conftest import QUICK, ROOT, command, hf_logits, random_hf, resolve
 from safetensors.torch import load_file
 
-import check
-import eval as evaluation
-import runs
-import train
-from config import Args
+from nanomage import check, train
+from nanomage import eval as evaluation
+from nanomage.config import Settings
+from nanomage.runner import cli, runs
 
 
 def lines(path):
@@ -51,7 +50,7 @@ def test_the_run_folder(call, tmp_path):
     call(train, *QUICK, "--steps", 1, "--lr", 0, "--out", "run")
     run = tmp_path / "run"
     config = json.loads((run / "config.json").read_text())
-    assert config.keys() == {"format", *Args.__dataclass_fields__}
+    assert config.keys() == {"format", *cli.hints(Settings)}
     [row], [transcript] = lines(run / "metrics.jsonl"), lines(run / "transcripts.jsonl")
     assert row["step"] == 1 and len(row["reward_by_episode"]) == 3 and 0 <= row["flat_groups"] <= 1
     assert not [name for name in [*row, *transcript] if f"`{name}`" not in (ROOT / "docs/runs.md").read_text()]
@@ -119,7 +118,7 @@ def test_a_signal_under_another_hash_seed(call, tmp_path, monkeypatch, number):
     assert outcome(run) == outcome(tmp_path / "whole")
 
 
-@pytest.mark.parametrize("writer", ["torch.save", "model.save_file"])
+@pytest.mark.parametrize("writer", ["torch.save", "nanomage.engine.files.save_file"])
 def test_a_full_disk_keeps_the_last_checkpoint(call, refused, tmp_path, monkeypatch, writer):
     def fill_disk(_, path, *__):
         path.write_bytes(b"half")
@@ -196,7 +195,7 @@ def test_a_newer_format_is_refused(refused, tmp_path):
     ],
 )
 def test_a_bad_flag_gets_one_line_before_any_weights_load(refused, monkeypatch, tmp_path, flags, named):
-    monkeypatch.delattr("model.load")
+    monkeypatch.delattr("nanomage.engine.files.load")
     assert named in refused(train, *flags.split())
     assert not list(tmp_path.iterdir())
 
@@ -205,7 +204,7 @@ def test_a_failed_download_gets_one_line(refused, monkeypatch):
     def fail(*_, **__):
         raise ConnectionError("no route")
 
-    monkeypatch.setattr("model.snapshot_download", fail)
+    monkeypatch.setattr("nanomage.engine.files.snapshot_download", fail)
     assert "--model nobody/nothing" in refused(train, "--model", "nobody/nothing")
 
 
@@ -229,13 +228,31 @@ def test_help_does_not_import_torch(script):
 
 def test_the_paper_preset_and_flags_over_it(call, tmp_path):
     args = resolve({"preset": "paper"})
-    assert (args.model, args.groups, args.group_size, args.steps, args.lr) == ("Qwen/Qwen3-4B", 16, 8, 150, 1e-6)
-    assert (args.memory, args.kl, args.rescale, args.anchor, args.pop_size) == ("reflections", 0.1, False, "across", 3)
+    assert (args.run.model, args.tasks.groups, args.tasks.group_size, args.run.steps, args.update.lr) == (
+        "Qwen/Qwen3-4B",
+        16,
+        8,
+        150,
+        1e-6,
+    )
+    assert (args.play.memory, args.terms.kl, args.credit.rescale, args.credit.anchor, args.tasks.pop_size) == (
+        "reflections",
+        0.1,
+        False,
+        "across",
+        3,
+    )
     # Flags that repeat a plain default must win too.
     flags = ["--reply-tokens", 8, "--steps", 1, "--kl=0", "--no-stop-at-success", "--pop_size", 8, "--eval-tasks", 4]
     call(train, "--preset", "paper", *QUICK, *flags, "--out", "run")
-    args = Args(**runs.read_settings(tmp_path / "run")[0])
-    assert (args.kl, args.stop_at_success, args.pop_size, args.weights, args.lr) == (0, False, 8, (), 1e-6)
+    args = Settings.of(runs.read_settings(tmp_path / "run")[0])
+    assert (args.terms.kl, args.play.stop_at_success, args.tasks.pop_size, args.tasks.weights, args.update.lr) == (
+        0,
+        False,
+        8,
+        (),
+        1e-6,
+    )
     assert lines(tmp_path / "run/metrics.jsonl")[0]["valid_actions"] == 0
 
 
@@ -243,7 +260,7 @@ def test_check_passes_a_sound_model_and_fails_a_wrong_forward(call, tmp_path, mo
     random_hf(tmp_path / "m", "qwen3", head_dim=8)
     printed = call(check, "--model", "m")
     assert printed.count("ok  ") >= 4 and "FAIL" not in printed
-    monkeypatch.setattr("model.rotate", lambda x, cos, sin: x)
+    monkeypatch.setattr("nanomage.model.rotate", lambda x, cos, sin: x)
     with pytest.raises(SystemExit):
         call(check, "--model", "m")
     assert "FAIL  largest logit" in capsys.readouterr().out

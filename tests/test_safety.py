@@ -12,18 +12,15 @@ from test_distributed import TORCHRUN
 from test_runs import contents, lines, outcome
 from test_settings import COIN
 
-import eval as evaluation
-import play
-import report
-import runs
-import train
-from runner import guard
+from nanomage import eval as evaluation
+from nanomage import play, report, train
+from nanomage.runner import guard, runs
 
 SMALL = [*QUICK, "--episodes", 2, "--memory", "history", "--pop-size", 1]
 FAILS_LATE = """\
 import os, sys, time
 from pathlib import Path
-from envs import Ask, End
+from nanomage.envs import Ask, End
 RULES = "Call it."
 OPPONENTS, VALIDATION = {{"bent": (9, 1), "other": (1, 9)}}, ("other",)
 CALLS = []
@@ -150,7 +147,8 @@ def test_a_game_that_fails_in_one_process_is_saved_by_all(tmp_path):
 def test_a_greedy_policy_that_never_ends_an_episode_is_stopped(refused, tmp_path, monkeypatch):
     monkeypatch.setattr(guard, "MOST_TURNS", 100)
     monkeypatch.setattr(
-        "generate.Sampler.choose", lambda _, asked: [type("R", (), {"ids": r.choices[0]}) for r in asked]
+        "nanomage.engine.generate.Sampler.choose",
+        lambda _, asked: [type("R", (), {"ids": r.choices[0]}) for r in asked],
     )
     source = COIN.replace("    won =", "    while (yield Ask(' again', ('yes', 'no'))) == 'yes': pass\n    won =")
     (tmp_path / "game.py").write_text(source)

@@ -6,14 +6,14 @@ import re
 import pytest
 from conftest import QUICK, resolve, settings, small_shop
 
-import cli
-import eval as evaluation
-import train
-from config import Args
-from errors import UserError
+from nanomage import eval as evaluation
+from nanomage import train
+from nanomage.config import Settings
+from nanomage.errors import UserError
+from nanomage.runner import cli
 
 COIN = """\
-from envs import Ask, End
+from nanomage.envs import Ask, End
 RULES = "Call it."
 OPPONENTS = {"bent": (9, 1)}
 def play(opponent, seat, deal, luck):
@@ -43,7 +43,7 @@ def play(opponent, seat, deal, luck):
 def test_typing_a_value_that_a_run_has_anyway_changes_nothing(tmp_path, given):
     given = given | ({"data": small_shop(tmp_path)} if given.get("env") == "webshop" else {})
     args = resolve(given)
-    every = {name: value for name in cli.names(Args) if (value := getattr(args, name)) is not None}
+    every = {name: value for name in cli.names(Settings) if (value := args.flat()[name]) is not None}
     for name, value in every.items():
         assert resolve(given | {name: value}) == args, name
     assert resolve(every) == args
@@ -52,19 +52,24 @@ def test_typing_a_value_that_a_run_has_anyway_changes_nothing(tmp_path, given):
 def test_a_games_defaults_bring_what_the_same_flags_would_and_win_over_the_models(tmp_path):
     (file := tmp_path / "g.py").write_text(COIN + "DEFAULTS = {'memory': 'reflections', 'steps': 10, 'lr': 3e-4}")
     args = settings(env=str(file))
-    assert (args.reflection_weight, args.test_reflections) == (1, True)
-    assert (args.steps, args.decay_steps, args.lr, args.token_budget) == (10, 10, 3e-4, 16384)
+    assert (args.update.reflection_weight, args.test.test_reflections) == (1, True)
+    assert (args.run.steps, args.update.decay_steps, args.update.lr, args.hardware.token_budget) == (
+        10,
+        10,
+        3e-4,
+        16384,
+    )
 
 
 def test_a_tiny_runs_model_gets_the_tiny_models_settings(call):
     call(train, *QUICK, "--steps", 0, "--episodes", 1, "--out", "run")
-    assert vars(resolve({"model": "run/model"})) | {"model": "tiny"} == vars(resolve({"model": "tiny"}))
+    assert resolve({"model": "run/model"}).but(model="tiny") == resolve({"model": "tiny"})
 
 
 def test_schedules_span_the_first_steps_and_are_kept_on_resuming(call, tmp_path):
     args = settings(memory="reflections", steps=40)
-    assert (args.decay_steps, args.fade_steps) == (40, 24)
-    assert settings(steps=40, decay_steps=7).decay_steps == 7
+    assert (args.update.decay_steps, args.play.fade_steps) == (40, 24)
+    assert settings(steps=40, decay_steps=7).update.decay_steps == 7
     call(train, *QUICK, "--steps", 2, "--memory", "none", "--out", "run")
     call(train, "--resume", "run", "--steps", 3)
     assert json.loads((tmp_path / "run/config.json").read_text())["decay_steps"] == 2
@@ -74,7 +79,7 @@ def test_show_settings_names_each_layer_and_trains_nothing(call, tmp_path):
     printed = call(train, "--model", "tiny", "--env", "tictactoe", "--preset", "lamer", "--seed", 3, "--show-settings")
     for line in ["--clip 0.3 dataclass", "--lr 0.002 recipe", "--gamma-traj 0.6 preset", "--seed 3 command line"]:
         assert line.split() in map(str.split, printed.splitlines())
-    assert len(printed.splitlines()) == len(cli.names(Args)) and not list(tmp_path.iterdir())
+    assert len(printed.splitlines()) == len(cli.names(Settings)) and not list(tmp_path.iterdir())
 
 
 def test_a_run_begins_with_its_device_and_its_unusual_settings(call):
@@ -84,10 +89,16 @@ def test_a_run_begins_with_its_device_and_its_unusual_settings(call):
 
 
 @pytest.mark.parametrize("script", [train, evaluation])
-def test_help_shows_no_default(call, capsys, script):
-    with pytest.raises(SystemExit):
-        call(script, "--help")
-    assert "--episodes" in (printed := capsys.readouterr().out) and "(default" not in printed
+def test_help_shows_no_default(call, script):
+    printed = call(script, "--help")
+    assert "--episodes" in printed and "(default" not in printed
+
+
+def test_help_opens_with_the_common_flags_and_has_the_rest_under_headings(call):
+    common, *rest = re.split(r"\w* options", call(train, "--help"))[1:]
+    flags = [re.findall(r"^\W{1,2}--(\w[\w-]+)", part, re.MULTILINE) for part in (common, "".join(rest))]
+    assert {"env", "pop-size", "steps"} < set(flags[0]) and len(flags[0]) <= 14 and len(rest) > 5
+    assert sorted(flags[0] + flags[1]) == sorted(cli.flag(name)[2:] for name in ["show_settings", *cli.names(Settings)])
 
 
 def test_values_as_shells_and_numpy_give_them(call, tmp_path, monkeypatch):

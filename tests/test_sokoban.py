@@ -8,12 +8,12 @@ import pytest
 from conftest import QUICK, play_out, real_data
 from scipy import stats
 
-import eval as evaluation
-import flags
-import train
-from envs import Luck
-from errors import UserError
-from games import sokoban
+from nanomage import eval as evaluation
+from nanomage import train
+from nanomage.envs import Luck
+from nanomage.errors import UserError
+from nanomage.games import sokoban
+from nanomage.runner import flags
 
 ONE = "#######\n#@$.  #\n#######\n"
 TWO = "  ####\n###  ####\n#     $ #\n# #  #$ #\n# . .#@ #\n#########\n"
@@ -163,8 +163,8 @@ def test_a_run_whose_levels_have_moved_keeps_its_pool(call, tmp_path):
     file = saved(tmp_path, f"{ONE}\n{THREE}")
     call(train, *QUICK, "--env", "sokoban", "--levels", file, "--opponents", "2-box", "--steps", 0, "--out", "run")
     moved = file.rename(tmp_path / "moved.txt")
-    args = flags.for_resuming({"resume": tmp_path / "run", "levels": moved}, tmp_path / "run").args
-    assert (args.levels, args.opponents) == (moved.resolve(), ("2-box",))
+    args = flags.for_resuming({"resume": tmp_path / "run", "levels": moved}, tmp_path / "run").settings
+    assert (args.game.levels, args.tasks.opponents) == (moved.resolve(), ("2-box",))
 
 
 def test_a_levels_side_follows_from_its_content(tmp_path):

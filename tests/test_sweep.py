@@ -13,12 +13,9 @@ from conftest import QUICK, ROOT
 from scipy import stats
 from test_runs import contents, outcome
 
-import comparison
-import eval as evaluation
-import plan
-import records
-import sweep
-import train
+from nanomage import eval as evaluation
+from nanomage import sweep, train
+from nanomage.analysis import comparison, plan, records
 
 SMALL = [*QUICK, "--memory", "history", "--episodes", "2"]
 PLAN = f"""

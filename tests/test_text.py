@@ -10,12 +10,13 @@ from test_games import tasks_of
 from test_rollout import END, TEXT, scripted
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-import chat
-import rollout
-from envs import Ask, End, Luck
-from games import poker
-from prompts import Prompter, answer_form, parse_tag, read_action
-from runner import loading
+from nanomage import rollout
+from nanomage.engine import chat
+from nanomage.engine.batching import drive
+from nanomage.envs import Ask, End, Luck, advance
+from nanomage.games import poker
+from nanomage.prompts import Prompter, answer_form, parse_tag, read_action
+from nanomage.runner import loading
 
 MOVES = ["3+4", "3-4", "3*4", "3/4", "34", "3.4", "3,4", "-3,4", "3,-4", "5", ".5", "-5", "0.5", "5!", "5%", "$5", "1"]
 MOVES += ["R", "R'", "R2", "a<b", "a>b", "c", "c++", "c#", "<", ">", "=", "?", "...!", "(1+2)*3", "1+2*3", "e4", "e4+"]
@@ -95,21 +96,23 @@ def test_a_template_that_always_opens_the_thinking_is_closed_unless_thinking_is_
     tokenizer = tiny_agent()[0].prompter.chat.tokenizer
     tokenizer.chat_template = "{{ messages[0].content }}<think>\n\n"
     text = chat.Chat(tokenizer)
-    prompt = Prompter(text, "Rules.", settings(style=style), 8192).prompt([], 0, [text.encode(" go")], Ask("", ("a",)))[
-        0
-    ]
+    prompt = Prompter(text, "Rules.", settings(style=style).play, 8192).prompt(
+        [], 0, [text.encode(" go")], Ask("", ("a",))
+    )[0]
     assert text.decode(prompt).count("<think>\n</think>\n\n") == 1 and not text.opens_thinking
 
 
 def test_thinking_is_off_unless_asked_for_and_then_has_room_to_end():
     brief, long = resolve({"style": "think"}), resolve({"style": "think", "thinking": True})
-    assert not brief.thinking and long.reply_tokens >= 4096 and long.eval_temperature > 0
-    assert resolve({"preset": "paper"}).thinking and not resolve({"preset": "paper", "thinking": False}).thinking
+    assert not brief.play.thinking and long.play.reply_tokens >= 4096 and long.test.eval_temperature > 0
+    assert (
+        resolve({"preset": "paper"}).play.thinking and not resolve({"preset": "paper", "thinking": False}).play.thinking
+    )
 
 
 def played(game, task, policy, **given):
-    prompter = Prompter(TEXT, game.RULES, settings(**given), 8192)
-    return rollout.drive([rollout.meta_episode(game, rollout.MetaEpisode(task), prompter, Luck(0), 0, 0)], policy)[0]
+    prompter = Prompter(TEXT, game.RULES, settings(**given).play, 8192)
+    return drive([rollout.meta_episode(game, rollout.MetaEpisode(task), prompter, rollout.Seeds(Luck(0)))], policy)[0]
 
 
 @pytest.mark.parametrize("env", ["sokoban", "tictactoe", "minesweeper"])
@@ -119,7 +122,7 @@ def test_a_reflection_sees_the_boards_of_its_episode(env, style):
 
     def watched(*setup):
         episode, action = game.play(*setup), None
-        while isinstance(seen := rollout.advance(episode, action), Ask):
+        while isinstance(seen := advance(episode, action), Ask):
             boards.append(seen.picture.strip() if style == "think" else seen.view)
             action = (yield seen) or seen.actions[0]
         return seen
@@ -139,22 +142,24 @@ def test_a_game_can_call_a_filled_blank_invalid_and_no_mark_of_it_is_lost():
 
     text, task = chat.Chat(tokenizer_of("byte-level")), tasks_of({}, 1)[1][0]
     for words, valid in [("c++]", True), ("java]", False)]:
-        prompter = Prompter(text, "", settings(episodes=1), 8192)
-        play = rollout.meta_episode(replace(POKER, play=guess), rollout.MetaEpisode(task), prompter, Luck(0), 0, 0)
-        [turn] = rollout.drive([play], scripted(text.encode(words)))[0].turns
+        prompter = Prompter(text, "", settings(episodes=1).play, 8192)
+        play = rollout.meta_episode(
+            replace(POKER, play=guess), rollout.MetaEpisode(task), prompter, rollout.Seeds(Luck(0))
+        )
+        [turn] = drive([play], scripted(text.encode(words)))[0].turns
         assert (guesses[-1], turn.valid, turn.penalty) == (f"guess[{words}", valid, 0 if valid else 0.5)
 
 
 def test_under_the_paper_preset_a_player_who_never_answers_never_wins():
     args = resolve({"preset": "paper"})
-    game = loading.load("poker", variants=args.variants)
+    game = loading.by_name("poker", variants=args.variants)
     for task in tasks_of({"opponents": ("folder",)}, 12)[1]:
         meta = played(game, task, scripted(END), preset="paper", episodes=1)
         assert (meta.rewards, meta.successes, len(meta.turns)) == ([0], [False], poker.TURNS)
 
 
 def test_the_paper_presets_prompts():
-    game, task = loading.load("sokoban", variants=("paper",)), tasks_of({"env": "sokoban"}, 1)[1][0]
+    game, task = loading.by_name("sokoban", variants=("paper",)), tasks_of({"env": "sokoban"}, 1)[1][0]
     prompt = TEXT.decode(played(game, task, scripted(END), env="sokoban", preset="paper").turns[0].prompt)
     assert "step by step" in prompt and "has failed" in prompt
     assert not [words for words in ("box=", "in the last", "briefly", "; ") if words in prompt]

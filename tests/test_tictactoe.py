@@ -8,11 +8,11 @@ import pytest
 from conftest import play_out, settings
 from scipy import stats
 
-import population
-from envs import Luck
-from errors import UserError
-from games import tictactoe as ttt
-from runner import loading
+from nanomage import population
+from nanomage.envs import Luck
+from nanomage.errors import UserError
+from nanomage.games import tictactoe as ttt
+from nanomage.runner import loading
 
 GAME = pyspiel.load_game("tic_tac_toe")
 
@@ -96,7 +96,7 @@ def test_a_fixed_order_and_invalid_moves():
 
 
 def test_the_pool():
-    pool = population.from_args(loading.load("tictactoe"), settings(env="tictactoe"))
+    pool = population.named_pool(loading.by_name("tictactoe"), settings(env="tictactoe"))
     assert (pool[0].name, pool[0].weight, len(pool)) == ("mcts-100", 0.5, 8)
     assert not set(ttt.pool(10_000)) & set(ttt.HELD_OUT)
     for name in ("mcts-1", "mcts-0100", "40268135", "402681355", "mcts"):

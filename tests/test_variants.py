@@ -6,45 +6,49 @@ from collections import Counter
 from itertools import product
 
 import pytest
-from conftest import POKER, QUICK, settings, tiny_agent
+from conftest import POKER, QUICK, poker_step, settings, tiny_agent
 from test_eval import exact_report, trial
 from test_rollout import scripted
 
-import advantage
-import envs
-import eval as evaluation
-import population
-import rollout
-import swaps
-import train
-from config import as_played
-from games import poker, probe
-from generate import Reply
+from nanomage import advantage, envs, population, train
+from nanomage import eval as evaluation
+from nanomage.analysis import swaps
+from nanomage.config import as_played
+from nanomage.engine.generate import Reply
+from nanomage.games import poker, probe
 
 
 def groups(**given):
-    return population.draw_groups(POKER, settings(**given), random.Random(0))
+    args = settings(**given)
+    return population.draw_groups(POKER, args.tasks, args.play, random.Random(0))
 
 
 def played(step=0, policy=None, **given):
     agent, _, args = tiny_agent(**given)
-    plays = rollout.start_groups(POKER, groups(**given), agent.prompter, step, random.Random(0))
-    return rollout.drive(plays, policy or scripted()), agent.prompter.chat, args
+    metas = [meta for group in poker_step(agent.prompter, args, policy or scripted(), step) for meta in group]
+    return metas, agent.prompter.chat, args
 
 
 @pytest.mark.parametrize("env", ["poker", "tictactoe"])
 @pytest.mark.parametrize("preset", ["grpo", "gigpo", "lamer"])
 def test_a_baseline_trains_on_as_many_episodes(env, preset):
     mage, other = (as_played(settings(env=env, preset=name, group_size=5)) for name in ("mage", preset))
-    assert mage.returns == "differential" and (mage.episodes, mage.group_size) == (3, 5)
-    assert other.groups * other.group_size * other.episodes * other.steps == mage.groups * 15 * mage.steps
-    assert other.episodes == (3 if preset == "lamer" else 1)
+    assert mage.credit.returns == "differential" and (mage.play.episodes, mage.tasks.group_size) == (3, 5)
+    assert (
+        other.tasks.groups * other.tasks.group_size * other.play.episodes * other.run.steps
+        == mage.tasks.groups * 15 * mage.run.steps
+    )
+    assert other.play.episodes == (3 if preset == "lamer" else 1)
 
 
 @pytest.mark.parametrize("given, tries", [({"episodes": 5}, 5), ({"eval_episodes": 5}, 5), ({"episodes": 1}, 1)])
 def test_the_budgets_stay_equal_under_other_lengths(given, tries):
     mage, grpo = (as_played(settings(preset=name, **given)) for name in ("mage", "grpo"))
-    assert (grpo.episodes, grpo.group_size, grpo.eval_episodes) == (1, mage.group_size * mage.episodes, tries)
+    assert (grpo.play.episodes, grpo.tasks.group_size, grpo.test.eval_episodes) == (
+        1,
+        mage.tasks.group_size * mage.play.episodes,
+        tries,
+    )
 
 
 def test_a_resumed_baseline_stays_what_it_was(call, refused):
@@ -58,7 +62,7 @@ def test_a_resumed_baseline_stays_what_it_was(call, refused):
 
 
 def test_the_mage_preset_is_the_default_in_poker():
-    assert vars(settings(preset="mage")) == vars(settings()) | {"preset": "mage"}
+    assert settings(preset="mage") == settings().but(preset="mage")
 
 
 @pytest.mark.parametrize("preset, steps", [("grpo", 1), ("react", 0), ("reflexion", 0)])
@@ -125,8 +129,8 @@ def test_stakes_change_returns_and_not_reports():
     for a, b in zip(plain, high, strict=True):
         factor = 100 if a.task.member.name == "conservative" else 1
         assert a.rewards == b.rewards
-        assert advantage.turn_returns(b, args, 1) == pytest.approx(
-            [factor * g for g in advantage.turn_returns(a, args, 1)]
+        assert advantage.turn_returns(b, args.credit, 1) == pytest.approx(
+            [factor * g for g in advantage.turn_returns(a, args.credit, 1)]
         )
 
 

@@ -7,10 +7,10 @@ from itertools import product
 import pytest
 from conftest import play_out, real_data, small_shop
 
-import train
-from envs import End, Luck
-from games import webshop
-from runner import loading
+from nanomage import train
+from nanomage.envs import End, Luck
+from nanomage.games import webshop
+from nanomage.runner import loading
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def test_each_real_goal_is_met_by_its_own_product():
 
 def test_real_goals_can_be_found_and_bought_through_the_pages():
     folder = real_data("webshop")
-    store, game = webshop.shop(folder), loading.load("webshop", None, folder)
+    store, game = webshop.shop(folder), loading.by_name("webshop", None, folder)
     bought = {0: set(), 1: set()}
     for name, deal in product(game.pool(8), range(60)):
         goal = webshop.draw_goal(store.goals[name, deal % 2], random.Random(deal))
@@ -104,7 +104,7 @@ def test_a_damaged_file_gets_one_line(tmp_path, refused, content):
 
 
 def test_no_test_product_is_ever_trained_on(tmp_path, monkeypatch):
-    game, asked = loading.load("webshop", None, small_shop(tmp_path)), []
+    game, asked = loading.by_name("webshop", None, small_shop(tmp_path)), []
     draw_goal, opponent = webshop.draw_goal, game.opponent("fashion")
     monkeypatch.setattr(
         webshop, "draw_goal", lambda among, rng: asked[-1].update(map(id, among)) or draw_goal(among, rng)

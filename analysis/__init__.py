@@ -1,0 +1,1 @@
+"""Exact evaluation, intervals, tables, charts and plans."""

@@ -1,0 +1,1 @@
+"""What a run may add to the step, from outside it: several learners, and models as opponents."""
