@@ -101,7 +101,7 @@ def test_pools_are_distinct_nested_and_never_held_out():
     assert len(opponents) == 3000 and names[:20] == poker.pool(20) and names[:8] == list(poker.NAMED)
     assert not opponents & {poker.opponent(name) for name in poker.HELD_OUT}
     trained_on = ["Nash", "maniac"]
-    assert [member.name for member in opponents.unseen(POKER, poker.HELD_OUT, trained_on)] == list(poker.HELD_OUT[1:])
+    assert [member.name for member in unseen(POKER, poker.HELD_OUT, trained_on)] == list(poker.HELD_OUT[1:])
 
 
 @pytest.mark.parametrize("spec", ["0,0,1/0,0,1", " 0, 0, 1 / 0.0, .0, 1.00 ", "Conservative"])

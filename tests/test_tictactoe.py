@@ -96,7 +96,7 @@ def test_a_fixed_order_and_invalid_moves():
 
 
 def test_the_pool():
-    pool = population.named_pool(loading.by_name("tictactoe"), settings(env="tictactoe"))
+    pool = population.named_pool(loading.by_name("tictactoe"), settings(env="tictactoe").tasks)
     assert (pool[0].name, pool[0].weight, len(pool)) == ("mcts-100", 0.5, 8)
     assert not set(ttt.pool(10_000)) & set(ttt.HELD_OUT)
     for name in ("mcts-1", "mcts-0100", "40268135", "402681355", "mcts"):
