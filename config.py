@@ -20,7 +20,7 @@ Preset = Literal["paper", "mage", "react", "reflexion", "grpo", "gigpo", "lamer"
 Memory = Literal["both", "reflections", "history", "none"]
 Style = Literal["choose", "think"]
 Seat = Literal["both", "first", "second"]
-Deal = Literal["replay", "fresh"]
+Deal = Literal["replay", "fresh", "either"]
 Device = Literal["auto", "cuda", "mps", "cpu"]
 Dtype = Literal["auto", "bf16", "fp32"]
 
@@ -33,7 +33,7 @@ class Run:
     """A Hugging Face id or folder (Llama, Qwen2, Qwen3), or `tiny`, which has its own defaults and needs no network."""
     preset: Preset | None = None
     """The paper's whole recipe; its method alone (mage); or a baseline, at the same budget of episodes."""
-    steps: int = 28
+    steps: int = 44
     """Train until this step."""
     seed: int = 0
     """Fixes tasks, sampling and new weights."""
@@ -102,23 +102,27 @@ class Play:
     episodes: int = 3
     """Episodes in a meta-episode."""
     deal: Deal = "replay"
-    """Whether each episode replays the same deal."""
+    """Replay the deal in each episode, or deal anew; or train on either, untold, and evaluate on replays."""
     stop_at_success: bool = False
     """End a meta-episode at its first success."""
-    memory: Memory = "both"
+    memory: Memory = "reflections"
     """What crosses episodes: the model's reflections, the record of what it saw, both or nothing."""
     memory_size: int = 5
     """How many of the newest episodes are remembered."""
-    fade_steps: int = 0
-    """With --memory reflections: show the history instead to a share of groups, which falls to 0 over these steps."""
+    quote: bool = True
+    """In the choose style, a reflection is quoted from the episode. With --no-quote it is free text."""
     form: bool = False
-    """In the choose style, a reflection is one of the lines of the game's form, in place of free text."""
+    """In the choose style, a reflection is one of the lines of the game's FORM, in place of either."""
+    label: str = " I repeat:"
+    """What a reflection follows in the choose style. After these words, a pretrained model quotes what it saw."""
     style: Style = "choose"
     """Sample among the legal actions, or reason freely and then give a tagged answer."""
     thinking: bool = False
     """In the think style, reason at length, in the model's thinking mode if it has one. Brings longer replies."""
-    reflection_tokens: int = 8
-    """The longest reflection in the choose style. The model may end it sooner."""
+    effort: str = "briefly"
+    """How the think style asks the model to think."""
+    reflection_tokens: int = 12
+    """The longest quote, or free reflection in the choose style."""
     reply_tokens: int = 256
     """The longest reply in the think style."""
     prompt_tokens: int = 4096
@@ -169,7 +173,7 @@ class Credit:
 class Update:
     """The policy gradient and the optimiser (loss.py)."""
 
-    lr: float = 4e-5
+    lr: float = 8e-5
     """AdamW's peak learning rate."""
     betas: tuple[float, float] = (0.8, 0.99)
     """AdamW's."""
@@ -179,17 +183,15 @@ class Update:
     """The gradient is clipped to this length."""
     warmup_steps: int = 0
     """The learning rate rises over this many steps."""
-    decay_steps: int = 28
+    decay_steps: int = 44
     """Exploration falls over this many steps, and the learning rate over their second half. Follows --steps."""
     lr_floor: float = 0.2
     """The last learning rate, as a share of --lr."""
     explore_floor: float = 0.1
     """The last exploration budget, as a share of --explore."""
-    form_explore: float = 0.0
-    """The share of the exploration budget that applies to a form's lines."""
-    reflection_weight: float = 0.02
+    reflection_weight: float = 0.3
     """The weight of a reflection's token in the loss, where an action's is 1."""
-    minibatch: int = 400
+    minibatch: int = 300
     """Turns per optimiser step; 0 is the whole batch."""
     clip: float = 0.3
     """How far the probability ratio may move within a step."""
@@ -203,10 +205,10 @@ class Update:
 class Terms:
     """The weights of the loss's other terms (loss.py)."""
 
-    explore: float = 0.25
+    explore: float = 0.1
     """The first exploration budget: the weight of KL(uniform, policy) over legal actions, or the top two tokens."""
-    form_kl: float = 0.0
-    """The weight of KL(starting model, policy) over a form's lines, which keeps a pretrained model's lines true."""
+    unaided: float = 0.01
+    """The weight of moving probability onto the legal tokens, so that the saved model plays with no constraint."""
     entropy: float = 0.0
     """The weight of an entropy bonus on every trained token."""
     kl: float = 0.0
@@ -231,7 +233,7 @@ class Test:
 
     eval_episodes: int = 0
     """Episodes in an evaluated meta-episode; 0 is as in training."""
-    test_reflections: bool = False
+    test_reflections: bool = True
     """Evaluate again with the reflections blanked, and with them swapped between tasks."""
     eval_tasks: int = 256
     """Meta-episodes per evaluation, where it cannot be exact."""
@@ -308,24 +310,33 @@ class Settings:
 
 
 SECTIONS = list(get_type_hints(Settings).values())
-NO_FLAG = {"split_by_place"}
+NO_FLAG = {"split_by_place", "label", "effort"}
 # The flags that --help opens with.
 COMMON = "env model preset pop_size episodes memory style deal steps seed out resume"
 # These leave what is learned alone, so a resumed run may change them.
 INCIDENTAL = {*(each.name for each in fields(Hardware)), "save_minutes", "tensorboard"}
 
 # Recipes: defaults that suit a size of model or a way of playing. A game's own, in its file, go over these.
-TINY = {"steps": 150, "lr": 1e-3, "token_budget": 16384, "dtype": "fp32"}
-REFLECTIONS_ONLY = {"reflection_weight": 1.0, "test_reflections": True}
-WITH_FORM = {"form_kl": 1.0, "reflection_weight": 0.3, "explore": 0.15, "steps": 50}
-# It cannot quote, and has no reason to write what it cannot yet read. It learns to read from the fading history.
-TINY_WITH_FORM = {"fade_steps": 180, "form_explore": 0.2, "groups": 48, "steps": 300}
+TINY = {"steps": 130, "lr": 1e-3, "unaided": 0.0, "token_budget": 16384, "dtype": "fp32"}
 THINK = {"groups": 8, "group_size": 8, "minibatch": 64, "explore": 0.15, "reflection_weight": 1.0, "eval_tasks": 96}
+THINK |= {"lr": 4e-5, "unaided": 0.0}
 # A reasoning model thinks at length, and repeats itself without end if it is greedy.
-THINKING = {"reply_tokens": 4096, "eval_temperature": 0.6, "eval_top_k": 20, "eval_top_p": 0.95}
+THINKING = {
+    "reply_tokens": 4096,
+    "eval_temperature": 0.6,
+    "eval_top_k": 20,
+    "eval_top_p": 0.95,
+    "effort": "step by step",
+}
 
 # Presets. This is the method as the dataclass has it, for a game whose recipe departs from it.
-MAGE = {"memory": "both", "returns": "differential", "gamma_step": 0.95, "gamma_traj": 0.6, "success_only": False}
+MAGE = {
+    "memory": "reflections",
+    "returns": "differential",
+    "gamma_step": 0.95,
+    "gamma_traj": 0.6,
+    "success_only": False,
+}
 MAGE |= {"estimator": "gigpo", "anchor": "episode"}
 BASELINES: dict[str, Values] = {  # each is a change to MAGE, which no flag may override
     "react": {"steps": 0, "memory": "none"},
@@ -340,6 +351,7 @@ PAPER = {
     "stop_at_success": True,
     "memory": "reflections",
     "style": "think",
+    "effort": "step by step",
     "reply_tokens": 4096,
     "groups": 16,
     "group_size": 8,
@@ -371,7 +383,7 @@ PAPER = {
     "recompute": True,
     "save_minutes": 30.0,
 }
-SCHEDULES = ("decay_steps", "warmup_steps", "fade_steps")  # in steps, so they stretch with the run
+SCHEDULES = ("decay_steps", "warmup_steps")  # in steps, so they stretch with the run
 
 
 class Resolved(NamedTuple):
@@ -395,15 +407,11 @@ def whole_pool(game: Values) -> Values:
 
 def recipe(now: Settings, game: Values) -> list[Values]:
     """What suits these settings. `game` is what the game's file defines."""
-    tiny, think, only_reflections = is_tiny(now.run.model), now.play.style == "think", now.play.memory == "reflections"
-    own = game.get("DEFAULTS", {}) | (game.get("TINY", {}) if tiny else {})
-    free_text = think or now.play.reflection_tokens != own.get("reflection_tokens", Play.reflection_tokens)
+    tiny = is_tiny(now.run.model)
     parts = [
         (True, whole_pool(game)),
+        (now.play.style == "think", THINK),
         (tiny, TINY),
-        (only_reflections, REFLECTIONS_ONLY | {"form": bool(game.get("FORM")) and not free_text}),
-        (only_reflections and now.play.form, TINY_WITH_FORM if tiny else WITH_FORM),
-        (think, THINK),
         (now.play.thinking, THINKING),
         (now.tasks.mixed_groups, {"norm": "global"}),
         (now.team.learners > 1 and not tiny, {"lora": 16}),
@@ -420,7 +428,7 @@ def preset(now: Settings, game: Values) -> Values:
         return values | whole_pool(game) if now.game.levels else values  # a level file has its own classes
     if now.run.preset is None:
         return {}
-    free_text = {"form": False} if now.run.preset == "reflexion" else {}
+    free_text = {"quote": False} if now.run.preset == "reflexion" else {}
     return MAGE | game.get("MAGE", {}) | free_text | BASELINES.get(now.run.preset, {})
 
 

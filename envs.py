@@ -72,6 +72,8 @@ class Game:
     DEALS: int = 1  # a deal is a number that fixes the cards or the level
     FORM: tuple[str, ...] = ()  # under --form, the lines that a reflection is chosen among
     FILES: Sequence[Path] = ()  # those that it reads, if not all under --data
+    LEVELS: Sequence[str] = ()  # those of --levels, as text, by which a run knows them in another file
+    source: str = "the game"  # its file, for errors
     other_side: Callable[[int], int] | None = None  # a deal as the opponent sees it
 
     def pool(self, size: int) -> list[str]:

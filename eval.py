@@ -101,13 +101,16 @@ def validate(agent: Agent, game: Game, settings: Settings) -> float:
     return report["pass_at" if settings.play.stop_at_success else "reward_by_episode"][-1]
 
 
-def show_progress(folder: Path, learner: Learner, game: Game, step: int) -> None:
-    """Training's own evaluation, before its first step and after its last."""
+def show_progress(folder: Path, learner: Learner, game: Game, step: int, final: bool = False) -> None:
+    """Training's own evaluation. The `final` one tests the reflections, and shows two meta-episodes at random."""
     agent, how_chosen = learner.best(step)
-    report, _ = measure_all(agent, game, learner.settings, learner.settings.tasks.named)
+    settings = learner.settings if final else learner.settings.but(test_reflections=False)
+    report, results = measure_all(agent, game, settings, settings.tasks.named)
     report = {"step": step, "flags": ""} | how_chosen | report
     if progress.is_first():
         runs.write_evaluation(folder, report, by_training=True)
+    for meta, _ in random.Random(settings.run.seed).sample(results, min(2, len(results)) if final else 0):
+        progress.say("", metrics.story(meta, agent.chat))
     progress.say("", summary.table(report), "")
 
 

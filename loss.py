@@ -22,6 +22,8 @@ from .engine.backward import Tokens, Trainer, minibatches
 from .errors import function_for
 from .rollout import Turn
 
+QUOTE_EXPLORE = 0.1  # a reflection's share of the exploration budget, since each new quote is a new branch to compute
+
 
 class Facts(NamedTuple):
     """What the loss knows of the turn that each token is from. All are [tokens]."""
@@ -46,14 +48,13 @@ def explore_term(t: Tokens, facts: Facts, settings: Update) -> Tensor:
     """KL(uniform, policy), up to a constant. Unlike entropy's, its gradient lasts when the policy is sure."""
     if t.legal is None:  # thinking has no legal set, so its two likeliest tokens stand in
         return -t.logp.topk(2).values.mean(1)[t.row] * facts.thought
-    share = torch.where(facts.in_reflection, settings.form_explore, 1.0)
+    share = torch.where(facts.in_reflection, QUOTE_EXPLORE, 1.0)
     return -share * (t.logp.sum(1) / t.legal.sum(1))[t.row]
 
 
-def form_kl_term(t: Tokens, facts: Facts, settings: Update) -> Tensor:
-    """KL(starting model, policy) over a form's lines, up to a constant."""
-    assert t.start_logp is not None
-    return -(t.start_logp.exp() * t.logp).sum(1)[t.row] * (facts.in_reflection & (t.legal is not None))
+def unaided_term(t: Tokens, facts: Facts, settings: Update) -> Tensor:
+    """Only legal tokens are ever compared, so nothing else would teach the model to write them with no constraint."""
+    return torch.zeros_like(t.log_ratio) if t.on_legal is None else -t.on_legal[t.row]
 
 
 def entropy_term(t: Tokens, facts: Facts, settings: Update) -> Tensor:

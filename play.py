@@ -45,7 +45,7 @@ def ending(end: End) -> str:
 
 def begins(typed: str, action: str) -> bool:
     """Whether it is the start of an action. Part of a number is another number, and a blank must be filled."""
-    cuts_a_number = re.search(r"\d$", typed) and re.match(r"\.?\d", action[len(typed) :])
+    cuts_a_number = re.search(r"\d$", typed) and re.match(r"[.,/]?\d", action[len(typed) :])
     return bool(typed) and action.lower().startswith(typed.lower()) and not cuts_a_number and BLANK not in action
 
 
@@ -73,7 +73,7 @@ def against_person(trial: Trial, task: population.Task, rng: random.Random) -> l
     match, deal, rewards = Match(trial.game, trial.policy, trial.prompter, rng.getrandbits(62)), task.deal, []
     say(f"You move {('second', 'first')[task.seat]}, and the agent is 'he'. In its reflections, 'he' is you.")
     say("Type a move, or quit to leave.")
-    if trial.settings.play.deal == "replay" and len(task.member.deals) > 1:
+    if trial.settings.play.deal != "fresh" and len(task.member.deals) > 1:
         say("Each episode replays the same deal. For new cards each time, add --deal fresh.")
     if not trial.prompter.reflects:
         say(f"This agent writes no reflections: it was trained with --memory {trial.settings.play.memory}.")
@@ -119,8 +119,6 @@ def main(asked: tuple[PlayFlags, commands.Measuring]) -> None:
     person = game.other_side and not own.opponent
     task = task._replace(seat=1 - task.seat) if person and own.seat else task
     say(game.RULES)
-    if trial.prompter.reflects and settings.play.style == "choose" and not settings.play.form:
-        say("Its reflections are free text, which in a small model is mostly noise.")
     with suppress(EOFError):
         try:
             rewards = (against_person if person else watch)(trial, task, rng)

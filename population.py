@@ -34,11 +34,11 @@ class Task(NamedTuple):
     def episode(self, n: int, fresh: bool, luck: Luck) -> tuple[Member, int]:
         """The opponent and the deal of episode n, counting from 0."""
         member = self.successor if self.successor and n + 1 >= self.switch_at else self.member
-        if n == 0 or not fresh:
-            return member, self.deal
-        if self.later_deals:
+        if n and self.later_deals:
             return member, self.later_deals[n - 1]
-        return member, member.deals[luck.below(len(member.deals))]
+        if n and fresh:
+            return member, member.deals[luck.below(len(member.deals))]
+        return member, self.deal
 
 
 def identity(opponent: Any) -> str:
@@ -130,7 +130,8 @@ def draw_groups(game: Game, tasks: Tasks, play: Play, rng: random.Random) -> lis
         return Task(member, task.seat, deal)
 
     def with_later_episodes(task: Task) -> Task:
-        if play.deal == "fresh":  # a group shares these too, so that its baseline takes out the luck of the cards
+        if play.deal == "fresh" or (play.deal == "either" and rng.random() < 0.5):
+            # A group shares these too, so that its baseline takes out the luck of the cards.
             task = task._replace(later_deals=tuple(rng.choices(task.member.deals, k=play.episodes - 1)))
         if tasks.switch_at:
             task = task._replace(successor=pick(others(pool, task), rng), switch_at=tasks.switch_at)

@@ -1,9 +1,11 @@
 """What the model reads and how its replies are read, in the two styles.
 
-*Choose* continues a running log: an action is sampled among the legal ones, and a reflection is
-the rest of a line. With the default memory a prompt only grows at its end, which suits the tree:
+*Choose* continues a running log: an action is sampled among the legal ones, and a reflection among
+the spans of the episode. The next episode sees only that quote:
 
-    1. Queen: you bet, he calls with King. Lost -2. Lesson: <the model's words>
+    1. Queen: you bet, he calls with King. Lost -2. I repeat: he calls with King.
+
+    1. I repeat: he calls with King.
     2. Queen: you
 
 A board goes in just before the last words, for that turn only.
@@ -16,10 +18,11 @@ from __future__ import annotations
 
 import inspect
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Any
 
 from .config import Play
@@ -30,8 +33,8 @@ if TYPE_CHECKING:
     from .engine.chat import Chat
     from .engine.prefix import Ids
 
-LESSON = " Lesson:"
-REPEAT = " I repeat:"  # heads a form, because after these words a pretrained model quotes what it saw
+LESSON = " Lesson:"  # heads a reflection in the think style
+WORDS_PER_QUOTE, MOST_QUOTES = 16, 4  # a longer log earns more quotes
 BLANK_TOKENS = 24  # the most that the choose style writes into a blank
 ACT = " ...\n\nThink briefly, then answer with {}."
 TAGS = "<action> and </action>"
@@ -80,15 +83,16 @@ class Prompter:
     def __init__(self, chat: Chat, rules: str, play: Play, context: int) -> None:
         self.chat, self.rules, self.play, self.context = chat, rules, play, context
         self.think, self.reflects = play.style == "think", writes_reflections(play.memory)
+        self.quoting = play.quote and not play.form and not self.think
         self.keep, self.needs = memory_mode(play.memory)
-        self.label = chat.encode(REPEAT if play.form else LESSON)
+        self.label = chat.encode(LESSON if self.think else play.label)
         self.head = chat.opening(rules + "\n") if self.think else chat.opening(rules) + chat.after
-        room = play.reply_tokens if self.think else max(play.reflection_tokens, 64)
+        room = play.reply_tokens if self.think else max(MOST_QUOTES * (play.reflection_tokens + 2), 64)
         self.limit = min(play.prompt_tokens, context - room)
         require(self.limit > 0, f"replies of {room} tokens fill the model's context of {context}: lower --reply-tokens")
         fits = len(self.head) < self.limit
         require(fits, f"the rules take {len(self.head)} tokens, over the limit of {self.limit}: raise --prompt-tokens")
-        self.choices = lru_cache(4096)(self.encode_choices)
+        self.choices, self.quotes = lru_cache(4096)(self.encode_choices), lru_cache(4096)(self.find_quotes)
 
     def but(self, **changes: Any) -> Prompter:
         """The same, with other settings for a meta-episode, such as its `episodes` or its `memory`."""
@@ -111,7 +115,7 @@ class Prompter:
         """
         encode, parts = self.chat.encode, [*memory, self.heading(episode), *log]
         if self.think:
-            parts.append(encode(question(ask, self.play.thinking)) + self.chat.after)
+            parts.append(encode(question(ask, self.play.effort)) + self.chat.after)
         elif ask is None:
             parts.append(self.label)
         else:
@@ -139,6 +143,33 @@ class Prompter:
         starts = {choice[:n] for choice in ids for n in range(1, len(choice))}
         return tuple(c + self.chat.encode("\n") if c in starts else c for c in ids)
 
+    def find_quotes(self, log: Ids) -> tuple[tuple[Ids, ...], int]:
+        """The spans of a log that may be quoted, each ending in a newline; and how many a reflection may hold.
+
+        A quote runs from the start of a clause to the end of a sentence, so it cannot stop short of
+        the point. In a sentence too long for that, such as a list, any words will do.
+        """
+        budget, newline = self.play.reflection_tokens, self.chat.encode("\n")
+        texts = [self.chat.decode((token,)) for token in log]
+        gaps = [i for i in range(1, len(log)) if texts[i][:1].isspace() or "\n" in texts[i - 1]]
+        stops = [i for i in gaps if texts[i - 1].endswith((".", "!", "?", ";")) or "\n" in texts[i - 1] + texts[i]]
+        starts, ends = {0, *stops}, {*stops, len(log), *(i for i, text in enumerate(texts) if "\n" in text)}
+        starts |= {i for i in gaps if texts[i - 1].endswith((",", ":"))}
+        for first, last in pairwise([0, *stops, len(log)]):
+            last_clause = next(i for i in reversed(range(first, last)) if i in starts)
+            if last - first > 2 * budget or last - last_clause > budget:
+                words = set(gaps[bisect_right(gaps, first) : bisect_left(gaps, last)])
+                starts |= words
+                ends |= words
+        spans = []
+        for start in sorted(starts):
+            for end in range(start + 1, min(start + budget, len(log)) + 1):
+                if "\n" in texts[end - 1]:
+                    break
+                if end in ends:
+                    spans.append(log[start:end] + newline)
+        return tuple(dict.fromkeys(spans)) or (newline,), min(MOST_QUOTES, 1 + len(gaps) // WORDS_PER_QUOTE)
+
     def tagged(self, reply: Ids, tag: str, form: str) -> str | None:
         """The answer in a think-style reply. One that was cut off at its limit has none."""
         if reply[-1] not in self.chat.eos:
@@ -152,9 +183,9 @@ def answer_form(ask: Ask) -> str:
     return " or ".join(f"<action>{action}</action>" for action in ask.actions) if listed else TAGS
 
 
-def question(ask: Ask | None, at_length: bool) -> str:
+def question(ask: Ask | None, effort: str) -> str:
     """What follows the log in the think style. With no `ask`, it asks for a reflection."""
-    act, reflect = (text.replace("briefly", "step by step") if at_length else text for text in (ACT, REFLECT))
+    act, reflect = (text.replace("briefly", effort) for text in (ACT, REFLECT))
     if ask is None:
         return reflect
     form = answer_form(ask)
@@ -177,8 +208,9 @@ def parse_tag(text: str, tag: str, form: str = TAGS) -> str | None:
     """
     answer = text.rpartition("</think>")[2].partition("<think>")[0]
     pattern = re.compile(rf"<{tag}>((?:(?!<{tag}>).)*?)</{tag}>", re.DOTALL | re.IGNORECASE)
-    without_echoes = answer.replace(form, "").replace(TAGS, "").replace(f"<{tag}>...</{tag}>", "")
-    found = pattern.findall(without_echoes) or pattern.findall(answer)
+    echoes = rf"<{tag}>(?:`? and `?|\.\.\.|)</{tag}>"
+    is_an_answer = form.count(f"<{tag}>") == 1 and BLANK not in form and form != TAGS  # the only legal action
+    found = pattern.findall(re.sub(echoes, "", answer if is_an_answer else answer.replace(form, "")))
     return found[0].strip() if len(found) == 1 else None
 
 
@@ -197,18 +229,28 @@ def read_action(text: str | None, ask: Ask) -> str | None:
 
 def match_action(text: str, actions: tuple[str, ...]) -> str | None:
     """The legal action that `text` spells. The closest reading wins, and one that fits two actions is no answer."""
-    for theirs, *ours in zip(spellings(text), *map(spellings, actions), strict=True):
-        matches = [action for action, spelling in zip(actions, ours, strict=True) if spelling == theirs]
+    for level, spelling in enumerate(spellings(text)):
+        matches = [action for action in actions if spellings(action)[level] == spelling]
+        if len(matches) > 1:
+            return None
         if matches:
-            return matches[0] if len(matches) == 1 else None
+            loosest = level == len(spellings(text)) - 1
+            return None if loosest and marks_matter(text, actions) else matches[0]
     return None
+
+
+def marks_matter(text: str, actions: tuple[str, ...]) -> bool:
+    """Whether a comma or a bracket may be more than spelling: `1,5` may be 1.5, and `(0,1)` is not `[0,1)`."""
+    as_numbers = {re.sub(r"(?<=\d),(?=\d)", mark, text.strip()) for mark in ("", ".")}
+    brackets = {action[0] + action[-1] for action in actions if action[0] in "([{"}
+    return bool(as_numbers & set(actions)) or len(brackets) > 1
 
 
 @lru_cache(4096)
 def spellings(text: str) -> tuple[object, ...]:
-    """Ever looser forms of a text. None drops a mark that may carry meaning, as in `3-4`, `.5` or `R'`."""
+    """Ever looser forms of a text. None drops a mark that may carry meaning, as in `3-4`, `.5`, `n!` or `R'`."""
     text = bare = " ".join(text.split())
-    while found := re.fullmatch(r"""([*_`"'])(.+)\1|(.*[^.])\.|(.*[^\W\d])!""", bare):  # emphasis, a sentence's end
+    while found := re.fullmatch(r"""([*_`"'])(.+)\1|(.*[^.])\.|(.*[^\W\d]{2})!""", bare):  # emphasis, a sentence's end
         bare = (found[2] or found[3] or found[4]).strip()
     inner = bare[1:-1].strip() if bare[:1] + bare[-1:] in ("()", "[]", "{}") else bare
     listed = re.sub(r"(?<=\w) ?, ?(?=-?\w)", " ", inner)  # a comma between two items is as good as a space

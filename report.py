@@ -162,8 +162,6 @@ def body(variants: Variants) -> Iterator[str]:
         yield f"<p>Trained with settings that this nanomage lacks: {text(unknown)}.</p>"
     if any(run.settings.play.stop_at_success for run in every):
         yield "<p>A success ends a meta-episode here, so later episodes' rewards are of those who failed before.</p>"
-    if fade := max(run.settings.play.fade_steps for run in every):
-        yield f"<p>Until step {fade}, a falling share of training sees the history in place of its reflections.</p>"
     if any(run.settings.tasks.switch_at for run in every):
         yield "<p>Opponents switch within a meta-episode, which is listed under the one that it began with.</p>"
     if any(run.metrics for run in every):

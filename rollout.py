@@ -15,7 +15,7 @@ from .engine.generate import Reply, Request, Sampler
 from .engine.prefix import Ids
 from .envs import Ask, End, Episode, Game, Luck, advance
 from .population import Task
-from .prompts import BLANK_TOKENS, REFLECTION_FORM, Prompter, answer_form, around_blank, read_action, result
+from .prompts import BLANK_TOKENS, LESSON, REFLECTION_FORM, Prompter, answer_form, around_blank, read_action, result
 
 T = TypeVar("T")
 Asks = Generator[Request, Reply, T]  # asks the model for replies, and in the end returns a T
@@ -32,7 +32,9 @@ class Turn(NamedTuple):
     valid: bool = True
     penalty: float = 0.0
     dropped: int = 0  # parts of the memory that did not fit in the prompt
-    quotes: bool | None = None  # of a form: whether its line is in the episode's log, and so is true
+    quotes: bool | None = (
+        None  # of a reflection that was asked to repeat: whether it is in the episode's log, and so is true
+    )
     advantage: float = 0.0
 
     @property
@@ -72,15 +74,11 @@ class Seeds(NamedTuple):
 
 
 def play_groups(
-    game: Game, tasks: list[list[Task]], prompter: Prompter, sampler: Sampler, step: int, rng: random.Random
+    game: Game, tasks: list[list[Task]], prompter: Prompter, sampler: Sampler, rng: random.Random
 ) -> tuple[list[Group], dict[str, Any]]:
     """Play a meta-episode on each task of each group. Also returns what that cost."""
-    start, fade_steps = time.perf_counter(), prompter.play.fade_steps
-    with_history = round(len(tasks) * (1 - step / fade_steps)) if fade_steps else 0
-    plays = []
-    for i, group in enumerate(tasks):
-        shown = prompter.but(memory="history") if i < with_history else prompter
-        plays += [meta_episode(game, MetaEpisode(task), shown, Seeds.drawn(rng)) for task in group]
+    start = time.perf_counter()
+    plays = [meta_episode(game, MetaEpisode(task), prompter, Seeds.drawn(rng)) for group in tasks for task in group]
     metas, tokens = drive_everywhere(plays, sampler)
     size = len(tasks[0])
     groups = [metas[i : i + size] for i in range(0, len(metas), size)]
@@ -102,10 +100,11 @@ def meta_episode(game: Game, meta: MetaEpisode, prompter: Prompter, seeds: Seeds
             break
 
         if prompter.reflects and not lessons_given:
-            prompt, dropped = prompter.prompt(memory, n, with_boards, None)
+            # A quote is chosen from its episode alone, so all who played alike share that part of the tree.
+            prompt, dropped = prompter.prompt([] if prompter.quoting else memory, n, with_boards, None)
             turn = Turn("reflection", n, prompt, dropped=dropped)
-            turn, lesson = yield from reflect(turn, game, meta.logs[n], prompter, seeds.reflections + n)
-            meta.turns.append(turn)
+            turns, lesson = yield from reflect(turn, game, meta.logs[n], prompter, seeds.reflections + n)
+            meta.turns += turns
             meta.lessons.append(lesson)
         memory.append(prompter.remembered(n, meta.logs[n], meta.lessons[n] if prompter.reflects else ()))
         memory = [record for record in memory if record][-play.memory_size :]
@@ -167,24 +166,33 @@ def act(turn: Turn, ask: Ask, prompter: Prompter, seed: int) -> Asks[tuple[Turn,
     return turn._replace(reply=reply, choices=choices), ask.actions[choices.index(reply.ids)], reply.ids
 
 
-def reflect(turn: Turn, game: Game, log: Ids, prompter: Prompter, seed: int) -> Asks[tuple[Turn, Ids]]:
-    """The turn with its reply, and the tokens to remember."""
+def reflect(turn: Turn, game: Game, log: Ids, prompter: Prompter, seed: int) -> Asks[tuple[list[Turn], Ids]]:
+    """The turns that a reflection took, and the tokens to remember."""
     chat, play = prompter.chat, prompter.play
     if prompter.think:
         turn = yield from think(turn, prompter, seed)
         text = prompter.tagged(turn.reply.ids, "reflection", REFLECTION_FORM)
         if text is None:
             turn = turn.rejected(play.invalid_cost)
-        return turn, chat.encode(f" {text}") if text else ()
+        return [turn], chat.encode(f" {text}") if text else ()
 
+    choices: tuple[Ids, ...] = ()  # with none, it writes freely
+    count = 1
     if play.form:
         choices = prompter.choices(tuple(game.FORM))
-        reply = yield Request(turn.prompt, seed, choices=choices)
-        is_true = game.FORM[choices.index(reply.ids)] in chat.decode(log)
-        return turn._replace(reply=reply, choices=choices, quotes=is_true), reply.ids
-
-    reply = yield Request(turn.prompt, seed, play.reflection_tokens, chat.stops(""))
-    return turn._replace(reply=reply), chat.up_to(reply.ids, "")
+    elif prompter.quoting:
+        choices, count = prompter.quotes(log)
+    turns: list[Turn] = []
+    lesson: Ids = ()
+    for i in range(count):
+        lesson += chat.encode(" ...") if i else ()
+        prompt = turn.prompt + lesson
+        reply = yield Request(prompt, seed + (i << 32), play.reflection_tokens, chat.stops(""), choices)
+        words = chat.up_to(reply.ids, "")
+        is_true = None if play.label == LESSON else bool(words) and chat.decode(words) in chat.decode(log)
+        turns.append(turn._replace(prompt=prompt, reply=reply, choices=choices, quotes=is_true))
+        lesson += words
+    return turns, lesson
 
 
 def think(turn: Turn, prompter: Prompter, seed: int) -> Asks[Turn]:

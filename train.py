@@ -29,7 +29,7 @@ def train_step(learner: Learner, game: Game, step: int) -> Step:
 
     tasks = population.draw_groups(game, settings.tasks, settings.play, rng)
 
-    groups, played = rollout.play_groups(game, tasks, learner.prompter(game), learner.sampler(), step, rng)
+    groups, played = rollout.play_groups(game, tasks, learner.prompter(game), learner.sampler(), rng)
 
     groups, learner.stats = advantage.score(groups, learner.stats, settings.credit)
 
@@ -76,7 +76,7 @@ def run(resolved: config.Resolved, quiet: bool = False) -> Path:
 
         if not quiet:
             learner.forget_optimizer()  # it is saved, and evaluation can use the room
-            evaluation.show_progress(folder, learner, game, step)
+            evaluation.show_progress(folder, learner, game, step, final=True)
             progress.say(f"The run is in {folder}")
             if progress.is_first() and report.available():
                 progress.say(f"Its report is {report.write([folder])}")

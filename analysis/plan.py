@@ -117,7 +117,7 @@ def test_of(experiment: Experiment, settings: Settings) -> dict[str, Any]:
     pool, split = opponents.tested(game, played)
     unseen = [] if seen is None else opponents.unseen(game, game.HELD_OUT, seen)
     return {
-        "game": (played.game.env, played.game.levels, played.game.data, split),
+        "game": (played.game.env, played.game.levels, played.game.data, played.variants, split),
         "pool": [(member.name, round(member.weight, 9), member.deals) for member in pool],
         "held-out pool": [member.name for member in unseen],
         "number of episodes": played.test.eval_episodes or played.play.episodes,

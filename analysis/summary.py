@@ -113,7 +113,7 @@ def table(report: dict[str, Any]) -> str:
         notes += [printable(f"{name} {value:+.4f}") for name, value in part["yardsticks"].items()]
         notes += ["optimal too large to compute"] if part["yardsticks"].keys() == {"memoryless"} else []
         notes += [f"headroom gained {part['headroom']:.0%}"] if part["headroom"] is not None else []
-        notes += [f"valid actions {part['valid_actions']:.0%}"] if part["valid_actions"] < 1 else []
+        notes += [f"valid actions {part['valid_actions']:.0%}"] if part["valid_actions"] not in (1, None) else []
         notes += [f"true reflections {share:.0%}"] if (share := part["true_reflections"]) is not None else []
         notes += [f"another opponent from episode {report['switch_at']}"] if report["switch_at"] else []
         notes += [f"learner {part['learner']}, the best on validation"] if "learner" in part else []

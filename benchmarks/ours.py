@@ -19,7 +19,7 @@ from nanomage.runner import flags, loading, metrics
 POKER = loading.by_name("poker")
 STEPS: dict[str, dict[str, Any]] = {
     "step-short": {},
-    "step-long": {"style": "think", "reply_tokens": 256, "episodes": 2, "groups": 2, "group_size": 8, "entropy": 0.001},
+    "step-long": {"style": "think", "memory": "both", "episodes": 2, "groups": 2, "group_size": 8, "entropy": 0.001},
 }
 
 
@@ -110,7 +110,7 @@ def generation(job: Job) -> Job:
 def scaling(job: Job) -> Job:
     """A small step, then ten times its batch, its episodes and its rules. No tokens are shared by luck."""
     base = {"model": job["model"], "groups": 2, "group_size": 4, "episodes": 2, "memory_size": 20, "lr": 0.0}
-    base |= {"entropy": 0.001}
+    base |= {"memory": "both", "quote": False, "reflection_tokens": 8, "unaided": 0.0, "minibatch": 400}
     agent = agents.load(job["model"], POKER, flags.for_new_run(base).settings, training=True)
     learner = agents.make_learner(agent, flags.for_new_run(base).settings)
     rows: list[Job] = []

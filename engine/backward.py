@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
@@ -40,6 +41,9 @@ class Tokens(NamedTuple):
     logp: Tensor  # [rows, width] the policy before any top-k or top-p, over the legal tokens or the vocabulary
     start_logp: Tensor | None  # the same of the starting model
     legal: Tensor | None  # [rows, width] false where `logp` is only padding, and 0; None for free text
+    on_legal: (
+        Tensor | None
+    )  # [rows] if asked for: the log of the whole vocabulary's probability that is on legal tokens
 
 
 Loss = Callable[[Tokens], tuple[Tensor, dict[str, Tensor]]]  # each token's loss, and each token's metrics
@@ -56,13 +60,18 @@ class Chunk(NamedTuple):
     example: Tensor
 
 
-def decisions(example: Example) -> list[tuple[int, Ids]]:
-    """The trained tokens of a reply: index and legal tokens (none if free). Forced ones are left out."""
+def decisions(example: Example, forced_too: bool = False) -> list[tuple[int, Ids]]:
+    """The trained tokens of a reply: index and legal tokens (none if free)."""
     ids = example.reply.ids
     if not example.choices:
         return [(i, ()) for i in range(len(ids))]
-    forks = [(i, legal_next(example.choices, ids[:i])) for i in range(len(ids))]
-    return [(i, legal) for i, legal in forks if len(legal) > 1]
+    return forks(example.choices, ids, 1 if forced_too else 2)
+
+
+@lru_cache(4096)
+def forks(choices: tuple[Ids, ...], ids: Ids, least: int) -> list[tuple[int, Ids]]:
+    steps = [(i, legal_next(choices, ids[:i])) for i in range(len(ids))]
+    return [(i, legal) for i, legal in steps if len(legal) >= least]
 
 
 def context(example: Example) -> Ids:
@@ -88,7 +97,7 @@ def minibatches(examples: list[E], size: int, rng: random.Random) -> list[list[E
     return [batch for batch in batches if batch]
 
 
-def lay_out(examples: dict[int, Example], model: Transformer) -> tuple[Tree, list[Span], list[Chunk]]:
+def lay_out(examples: dict[int, Example], model: Transformer, unaided: bool) -> tuple[Tree, list[Span], list[Chunk]]:
     """Put numbered examples in a tree, and their trained tokens in chunks."""
     tree, spans = Tree(), []
     at: dict[tuple[int, Ids], list[tuple[int, float, int]]] = {}  # by node and legal tokens: column, sampled, example
@@ -98,7 +107,7 @@ def lay_out(examples: dict[int, Example], model: Transformer) -> tuple[Tree, lis
             spans.append(span)
         nodes = span.path[len(example.prompt) - 1 :].tolist()
         ids, logprobs = example.reply
-        for i, legal in decisions(example):
+        for i, legal in decisions(example, unaided):
             column = legal.index(ids[i]) if legal else ids[i]
             at.setdefault((nodes[i], legal), []).append((column, logprobs[i], number))
 
@@ -120,7 +129,9 @@ def lay_out(examples: dict[int, Example], model: Transformer) -> tuple[Tree, lis
             )
 
     widest = max((len(legal) for _, legal in at), default=0)
-    limited = chunks([key for key in at if key[1]], max(widest, 1) * model.config.hidden_size)
+    limited = chunks(
+        [key for key in at if key[1]], max(widest * model.config.hidden_size, model.vocab if unaided else 1)
+    )
     return tree, spans, [*limited, *chunks([key for key in at if not key[1]], model.vocab)]
 
 
@@ -132,6 +143,7 @@ class Trainer:
     sampling: Sampling
     token_budget: int  # per forward and backward pass
     reference: Reference | None = None
+    unaided: bool = False  # whether the loss needs `on_legal`, which takes the whole head, and at forced tokens too
 
     def backward(self, examples: Sequence[Example], loss: Loss) -> Counter[str]:
         """Leave the gradient of the mean loss per token in the model, however the work is split. Returns sums."""
@@ -155,7 +167,7 @@ class Trainer:
 
     def one_pass(self, examples: dict[int, Example], loss: Loss, count: int) -> Counter[str]:
         model = self.model
-        tree, spans, chunks = lay_out(examples, model)
+        tree, spans, chunks = lay_out(examples, model, self.unaided)
         spans = spans or [tree.add((0,))]  # a process with no work must still keep step with the others
         for weight in (model.embed_tokens.weight, model.lm_head.weight):
             if weight.requires_grad and weight.grad is None:
@@ -170,14 +182,20 @@ class Trainer:
         output, table = run_tree(model, tree, spans), model.lm_head.weight
         hidden = output.detach().requires_grad_()
         hidden.grad = torch.zeros_like(hidden)
-        width = model.vocab if any(chunk.legal is None for chunk in chunks) else 0  # choices read only their own rows
+        width = model.vocab if self.unaided or any(chunk.legal is None for chunk in chunks) else 0  # else a few rows do
         head = table.detach()[:width].to(model.dtype).requires_grad_(table.requires_grad)
         sums: dict[str, Tensor] = {}
         for chunk in chunks:
             rows = hidden.index_select(0, chunk.nodes)
             logits = F.linear(rows, head).float() if chunk.legal is None else model.logits(rows, chunk.legal)
+            on_legal = None
+            if self.unaided and chunk.legal is not None:
+                every = F.linear(rows, head).float().log_softmax(1)
+                on_legal = (
+                    every.gather(1, chunk.legal.clamp(min=0)).masked_fill(chunk.legal < 0, -math.inf).logsumexp(1)
+                )
             start_logits = start.logits(start_hidden[chunk.nodes], chunk.legal) if self.reference else None
-            losses, metrics = loss(self.tokens(chunk, logits, start_logits))
+            losses, metrics = loss(self.tokens(chunk, logits, start_logits, on_legal))
             (losses.sum() / count).backward()
             for name, values in (metrics | {"loss": losses}).items():
                 sums[name] = sums.get(name, 0) + values.detach().sum()
@@ -188,7 +206,7 @@ class Trainer:
         totals.update(computed=len(tree), trained=sum(len(chunk.row) for chunk in chunks))
         return totals
 
-    def tokens(self, chunk: Chunk, logits: Tensor, start_logits: Tensor | None) -> Tokens:
+    def tokens(self, chunk: Chunk, logits: Tensor, start_logits: Tensor | None, on_legal: Tensor | None) -> Tokens:
         logp, cut = self.sampling.log_probs(logits)
         log_ratio = logp[chunk.row, chunk.column] - chunk.sampled
         uncut = Sampling(self.sampling.temperature)  # or a regulariser could not bring a token back
@@ -196,4 +214,4 @@ class Trainer:
         start_logp = None if start_logits is None else uncut.log_probs(start_logits)[0]
         legal = None if chunk.legal is None else chunk.legal >= 0
         logp = logp if legal is None else logp.masked_fill(~legal, 0)
-        return Tokens(chunk.example, log_ratio, chunk.row, chunk.column, logp, start_logp, legal)
+        return Tokens(chunk.example, log_ratio, chunk.row, chunk.column, logp, start_logp, legal, on_legal)

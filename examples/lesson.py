@@ -14,8 +14,23 @@ from nanomage import advantage, loss, population, rollout
 from nanomage.engine import backward
 from nanomage.runner import agent, flags, loading
 
-FLAGS = {"model": "tiny", "form": True, "groups": 1, "group_size": 2, "seat": "first", "opponents": ("intermediate",)}
-FLAGS |= {"returns": "paper", "explore": 0.0, "rescale": False, "device": "cpu"}
+FLAGS = {
+    "model": "tiny",
+    "memory": "both",
+    "form": True,
+    "groups": 1,
+    "group_size": 2,
+    "seat": "first",
+    "opponents": ("intermediate",),
+}
+FLAGS |= {
+    "returns": "paper",
+    "explore": 0.0,
+    "unaided": 0.0,
+    "reflection_weight": 0.02,
+    "rescale": False,
+    "device": "cpu",
+}
 SEED = 14  # one on which the two meta-episodes differ
 
 
@@ -26,7 +41,7 @@ def stages() -> Iterator[str]:
     prompter, decode = learner.prompter(game), learner.agent.chat.decode
 
     tasks = population.draw_groups(game, settings.tasks, settings.play, rng)
-    [group], _ = rollout.play_groups(game, tasks, prompter, learner.sampler(), 0, rng)
+    [group], _ = rollout.play_groups(game, tasks, prompter, learner.sampler(), rng)
     yield decode(group[0].turns[0].prompt)
     for name, meta in zip("AB", group, strict=True):
         lessons = [decode(prompter.label + lesson) for lesson in meta.lessons] + [""]

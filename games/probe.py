@@ -18,7 +18,7 @@ PASS, PRIZE, EMPTY = 1, 3, -4
 MAGE = {"gamma_traj": 1.0, "memory": "history"}
 DEFAULTS = MAGE | {"groups": 6, "group_size": 16}
 # Until it can read what it found, a door is a bad bet. Strong exploration keeps it opening them.
-TINY = {"groups": 6, "group_size": 32, "explore": 1.0}
+TINY = {"groups": 6, "group_size": 32, "explore": 1.0, "steps": 150}
 
 
 def play(opponent: str, seat: int, deal: int, luck: Luck) -> Episode:

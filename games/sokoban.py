@@ -23,13 +23,7 @@ RULES = (
 KEY = "# wall, _ floor, @ you, + you on a target, $ box, . target, * box on a target"
 TURNS, SHORTEST, LONGEST = 7, 5, 21
 
-DEFAULTS: dict[str, Any] = {
-    "groups": 2,
-    "group_size": 4,
-    "minibatch": 64,
-    "stop_at_success": True,
-    "reflection_tokens": 4,
-}
+DEFAULTS: dict[str, Any] = {"groups": 2, "group_size": 4, "minibatch": 64, "lr": 4e-5, "stop_at_success": True}
 DEFAULTS |= {"eval_tasks": 32, "eval_temperature": 0.7}
 TINY = {"memory": "history", "groups": 32, "minibatch": 400, "steps": 1600, "eval_tasks": 1024}
 TINY |= {
@@ -175,6 +169,7 @@ def from_levels(file: Path | None) -> dict[str, Any]:
         "OPPONENTS": {f"{boxes}-box": Rooms(boxes, file) for boxes, _ in counts},
         "WEIGHTS": {f"{boxes}-box": count for boxes, count in counts},
         "HELD_OUT": (),
+        "LEVELS": [draw(room) for room in read(file)],
     }
 
 

@@ -39,10 +39,10 @@ class Played:
     logs: list[str]
     lessons: list[str]
     turns: list[Move]
+    story: str  # the logs and the lessons together
 
     def __repr__(self) -> str:
-        story = metrics.story(self.opponent, self.logs, self.lessons)
-        return "\n".join([story, "", f"{'':11}{'turn':11}{'advantage':9} reply", *map(repr, self.turns)])
+        return "\n".join([self.story, "", f"{'':11}{'turn':11}{'advantage':9} reply", *map(repr, self.turns)])
 
 
 class Player:
@@ -59,7 +59,7 @@ class Player:
     def play_group(self, opponent: str | None = None, seed: int = 0) -> list[Played]:
         """A group of meta-episodes on one task, sampled and scored as in a step of training."""
         as_trained = {f"eval_{name}": value for name, value in vars(self.settings.sampling).items()}
-        settings, rng = self.settings.but(**as_trained), random.Random(seed)
+        settings, rng = self.settings.but(**as_trained, eval_episodes=0, eval_split="train"), random.Random(int(seed))
         if opponent:
             settings = settings.but(opponents=(opponent,), join=(), weights=(), switch_at=0)
         trial = evaluation.set_up(self.agent, self.game, opponents.tested(self.game, settings)[0], settings)
@@ -70,23 +70,26 @@ class Player:
         for meta in group:
             turns = [Move(t.kind, t.episode, decode(t.prompt), decode(t.reply.ids), t.advantage) for t in meta.turns]
             logs, lessons = list(map(decode, meta.logs)), list(map(decode, meta.lessons))
-            played.append(Played(task.member.name, meta.rewards, logs, lessons, turns))
+            story = metrics.story(meta, self.agent.chat)
+            played.append(Played(task.member.name, meta.rewards, logs, lessons, turns, story))
         return played
 
     def move(
-        self, text: str, actions: tuple[str, ...], logs: Sequence[str] = (), lessons: Sequence[str] = ()
+        self, text: str, actions: tuple[str, ...], logs: Sequence[str] = (), lessons: Sequence[str] = (), view: str = ""
     ) -> str | None:
         """Its action after `text`, as it is evaluated, given what it remembers of earlier episodes. None is invalid."""
         trial = evaluation.set_up(self.agent, self.game, [], self.settings.but(opponents=(), join=()))
-        prompter, count = trial.prompter, max(len(logs), len(lessons))
+        prompter = trial.prompter
         for name, given in (("log", logs), ("lesson", lessons)):
-            require(not isinstance(given, str), f"{name}s must be a list, with a string for each episode")
+            is_list = isinstance(given, list | tuple) and all(isinstance(each, str) for each in given)
+            require(is_list, f"{name}s must be a list, with a string for each episode")
             require(not given or name in prompter.needs, f"--memory {prompter.play.memory} remembers no {name}s")
+        count = max(len(logs), len(lessons))
 
         def words(texts: Sequence[str], n: int) -> tuple[int, ...]:
             return prompter.chat.encode(" " + texts[n].strip(" ")) if n < len(texts) else ()
 
         memory = [prompter.remembered(n, words(logs, n), words(lessons, n)) for n in range(count)]
-        ask = checked_ask(Ask(text, actions))
+        ask = checked_ask(Ask(text, actions, view=view))
         prompt, _ = prompter.prompt(memory[-prompter.play.memory_size :], count, [words([text], 0)], ask)
         return drive([act(Turn("action", count, prompt), ask, prompter, 0)], trial.policy)[0][1]

@@ -18,7 +18,7 @@ from torch import Tensor
 from ..config import Settings
 from ..engine.generate import Policy, Request, Sampler, Sampling
 from ..envs import LIVE, WAIT, End, Episode, Game, Luck, advance
-from ..errors import require
+from ..errors import GameError
 from ..population import Member, Task
 from ..prompts import Prompter
 from ..rollout import MetaEpisode, Seeds, meta_episode
@@ -66,7 +66,8 @@ class Match:
     def await_move(self) -> Steps:
         if not self.from_rival:
             yield from self.run_rival()
-        require(self.from_rival, "both seats of the game yielded WAIT: one of them must be asked to move")
+        if not self.from_rival:
+            raise GameError(f"{self.game.source}: both seats yielded WAIT, and one of them must be asked to move")
 
     def run_rival(self) -> Steps:
         """Until it needs a move or a deal from this side."""
@@ -112,6 +113,7 @@ def load(
     rival: Rival, own: Agent, game: Game, settings: Settings, frozen: Sequence[dict[str, Tensor]]
 ) -> tuple[Agent, Prompter]:
     if rival.folder:
+        runs.check_has_model(rival.folder)
         return saved(rival.folder, rival.folder.stat().st_mtime_ns, settings.game.env, settings.hardware.device)
     if frozen:
         own = own._replace(model=twin(own.model))

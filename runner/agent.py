@@ -53,8 +53,8 @@ class Learner:
         return Sampler(self.agent.model, Sampling(**vars(self.settings.sampling)), self.settings.hardware.cache_tokens)
 
     def trainer(self) -> Trainer:
-        budget = token_budget(self.agent.model, self.settings.hardware)
-        return Trainer(self.agent.model, Sampling(**vars(self.settings.sampling)), budget, self.reference)
+        budget, unaided = token_budget(self.agent.model, self.settings.hardware), bool(self.settings.terms.unaided)
+        return Trainer(self.agent.model, Sampling(**vars(self.settings.sampling)), budget, self.reference, unaided)
 
     # A checkpoint needs these four, which a team of learners has too.
 
@@ -94,8 +94,9 @@ def load(source: str, game: Game, settings: Settings, training: bool = False, ad
     device, dtype = hardware.pick(settings.hardware.device, settings.hardware.dtype)
     thinking = settings.play.thinking and settings.play.style == "think"
     if source == "tiny":
-        form = [prompts.REPEAT, *(f" {line}" for line in game.FORM)] if settings.play.form else []
-        text = chat.tiny([*sample_texts(game), *prompts.WORDS, *form], thinking)
+        label = [settings.play.label] if settings.play.label not in prompts.WORDS else []
+        form = [f" {line}" for line in game.FORM] if settings.play.form else []
+        text = chat.tiny([*sample_texts(game), *prompts.WORDS, *label, *form], thinking)
         agent = Agent(model.tiny(text.vocab, min(text.eos), settings.run.seed, device, dtype), text)
     else:
         folder, config = files.read_config(source)

@@ -36,7 +36,7 @@ def start(settings: Settings, game: Game) -> tuple[Agent, Inputs]:
     agent = agents.load(f"{run}/model" if from_own else source, game, settings, training=True)
     if then.get("--model", {}).get("source", source) != source:  # it has moved
         now["--model"] = inputs.of_model(source, Path(source))
-    elif agent.folder and not from_own and (uses_base or "--model" not in then):
+    elif agent.folder and not from_own:
         now["--model"] = inputs.of_model(source, agent.folder)
     inputs.check_unchanged(run, then, now)
     return agent, then | now
@@ -79,14 +79,14 @@ def how_to_resume(run: Path) -> str:
 
 def export(run: Path, agent: Agent, settings: Settings, step: int) -> None:
     """Write model/ and any adapter/. Every process calls this, to gather the shards."""
-    first = distributed.RANK == 0
+    first, is_whole = distributed.RANK == 0, runs.has_model(run)
     weights = {name: tensor for name, tensor in files.tensors(agent.model) if first}
     adapter = dict(lora.tensors(agent.model))
 
     def write_model(folder: Path) -> None:
         folder.mkdir()
         files.save_weights(weights, step, folder / files.WEIGHTS)
-        if runs.has_model(run):
+        if is_whole:
             return
         if agent.folder:
             files.copy_all_but_weights(agent.folder, folder)
@@ -96,6 +96,8 @@ def export(run: Path, agent: Agent, settings: Settings, step: int) -> None:
 
     if first:
         runs.replace(run / "model", write_model)
+    if first and not is_whole:
+        (run / runs.MODEL_LIST).write_text("\n".join(file.name for file in (run / "model").iterdir()), "utf-8")
     if first and adapter:
         runs.replace(run / "adapter", partial(lora.save, adapter, settings.update.lora, settings.run.model, step))
 
@@ -138,10 +140,13 @@ def restore(run: Path, learner: Learner, settings: Settings, depends_on: Inputs)
         raise UserError(f"{path} is missing: restore it, or start anew with --model {run / 'model'}")
     require(state["step"] <= settings.run.steps, f"{run} is at step {state['step']} already: give a larger --steps")
     if path.exists():
-        moved = dict(zip(state["named"], settings.tasks.named, strict=True))  # as a saved opponent can be
-        for own in learners_in(state):
-            own["stats"] = {moved.get(name, name): x for name, x in own["stats"].items()}
-        learner.load(state)
+        try:
+            moved = dict(zip(state["named"], settings.tasks.named, strict=True))  # as a saved opponent can be
+            for own in learners_in(state):
+                own["stats"] = {moved.get(name, name): x for name, x in own["stats"].items()}
+            learner.load(state)
+        except (KeyError, ValueError) as error:
+            raise UserError(f"{path} does not fit {run / 'config.json'}: undo any edit to that") from error
     if distributed.RANK == 0:
         runs.write_config(run, settings)
         inputs.record(run, depends_on)

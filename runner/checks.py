@@ -36,8 +36,8 @@ def check_ranges(values: Values) -> None:
     cli.check_range(values, "pop_size memory_size decay_steps cache_tokens snapshot_every select_every", 1)
     cli.check_range(values, "reflection_tokens reply_tokens prompt_tokens dual_clip", 1)
     cli.check_range(values, "top_k invalid_cost length_cost lr weight_decay warmup_steps", 0)
-    cli.check_range(values, "explore entropy kl reflection_weight minibatch eval_temperature eval_top_k", 0)
-    cli.check_range(values, "token_budget switch_at fade_steps form_explore form_kl save_minutes", 0)
+    cli.check_range(values, "explore unaided entropy kl reflection_weight minibatch eval_temperature eval_top_k", 0)
+    cli.check_range(values, "token_budget switch_at save_minutes", 0)
     cli.check_range(values, " ".join(cli.names(config.Terms)), -math.inf, above=True)
     cli.check_range(values, "seed", 0, 2**63)
     cli.check_range(values, "gamma_step gamma_traj lr_floor explore_floor", 0, 1)
@@ -81,7 +81,6 @@ def check_play(settings: Settings, on: set[str]) -> None:
     refuse("form" in on and play.style == "think", "--form", "--style think", "thinking has its own form")
     refuse("form" in on and silent, "--form", memory, "no reflection is written")
     refuse(play.form and not game.FORM, "--form", env, "the game defines no FORM")
-    refuse("test_reflections" in on and silent, "--test-reflections", memory, "no reflection is written")
     if tasks.switch_at:
         switch, episodes = f"--switch-at {tasks.switch_at}", settings.test.eval_episodes or play.episodes
         length = f"--eval-episodes {episodes}" if settings.test.eval_episodes else f"--episodes {episodes}"
@@ -92,7 +91,7 @@ def check_play(settings: Settings, on: set[str]) -> None:
 
 
 def check_training(settings: Settings, changed: set[str], on: set[str]) -> None:
-    game, tasks, credit, play = loading.load(settings), settings.tasks, settings.credit, settings.play
+    game, tasks, credit = loading.load(settings), settings.tasks, settings.credit
     env, pool, shard = f"--env {settings.game.env}", f"--pool {tasks.pool}", settings.hardware.shard
     if tasks.group_size == 1 and credit.estimator in ("grpo", "gigpo"):
         raise UserError(f"--group-size 1 leaves --estimator {credit.estimator} no baseline: raise it, or use reinforce")
@@ -106,9 +105,6 @@ def check_training(settings: Settings, changed: set[str], on: set[str]) -> None:
     refuse("weights" in on and tasks.pool != "balanced", "--weights", pool, "both set the weights")
     refuse(len(tasks.stakes) > size, "--stakes", f"the pool of {size} (--pop-size)", "there are too many values")
     refuse("gamma_traj" in on and credit.returns == "single", "--gamma-traj", "--returns single", "that makes it 0")
-    refuse(
-        play.fade_steps and play.memory != "reflections", "--fade-steps", f"--memory {play.memory}", "use reflections"
-    )
     refuse(
         "snapshot_every" in changed and not snapshots, "--snapshot-every", "a pool with no `self`", "add --join self"
     )

@@ -25,8 +25,10 @@ def over_run(given: Values, run: Path, saved: Values) -> Resolved:
     """Flags over a run's settings. Another game, or other levels, leave the run's pool behind."""
     given, layers = with_full_paths(given), [("run", saved)]
     env = (saved | given)["env"]
-    if "levels" in given and not inputs.same_levels(run, saved["levels"], given["levels"]):
-        layers.append(("recipe", config.whole_pool(loading.definitions(env)) | {"eval_split": "all"}))
+    if given.get("levels", saved["levels"]) != saved["levels"]:
+        game = loading.by_name(env, given["levels"], given.get("data", saved["data"] if env == saved["env"] else None))
+        split = {} if inputs.shares_levels(run, given["levels"], game) else {"eval_split": "all"}
+        layers.append(("recipe", config.whole_pool(loading.definitions(env)) | split))
     if not loading.same_game(env, saved["env"]):
         fresh = {"levels": None, "data": None, "seat": "both", "form": False, "switch_at": 0}
         layers.append(("recipe", fresh | config.whole_pool(loading.definitions(env))))

@@ -7,6 +7,7 @@ from ..errors import UserError, require, shortened
 from . import cli
 
 FORMAT = 2
+RETIRED = ("reflection_draws", "fade_steps", "form_kl", "form_explore")  # settings of format 1
 Record = dict[str, Any]
 Means = list[float | None]
 SERIES = ("reward_by_episode", "pass_at", "success_by_episode", "lost_by_episode")  # in an evaluation, by episode
@@ -15,6 +16,7 @@ SERIES = ("reward_by_episode", "pass_at", "success_by_episode", "lost_by_episode
 def from_format_1(config: Record) -> Record:
     """Its settings as they are now spelled."""
     config = dict(config)
+    config |= {"quote": False, "unaided": 0.0} | ({} if config["form"] else {"label": " Lesson:"})
     config["thinking"] = config["style"] == "think"
     config["split_by_place"] = config["levels"] is not None
     if config["model"] == "tiny" and config["dtype"] == "auto":

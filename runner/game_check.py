@@ -3,7 +3,7 @@
 import pickle
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from numbers import Integral, Real
 from typing import Any
 
@@ -21,7 +21,9 @@ def check(game: Game, file: str, invalid_moves: bool, seeds: int = 200) -> None:
     )
     for name in ("HELD_OUT", "VALIDATION", "FORM"):
         value = getattr(game, name)
-        strings = not isinstance(value, str) and all(isinstance(x, str) for x in value)
+        strings = (
+            isinstance(value, Collection) and not isinstance(value, str) and all(isinstance(x, str) for x in value)
+        )
         require(strings and len(set(value)) == len(value), f"{file}: {name} must be a tuple of different strings")
     require(isinstance(game.UNIT, str), f"{file}: UNIT must be a string")
     positive = all(isinstance(weight, Real) and 0 < float(weight) < float("inf") for weight in game.WEIGHTS.values())

@@ -19,11 +19,20 @@ PATIENCE = 60  # seconds for one turn of a user's game
 MOST_SECONDS = 5  # the same in the check before training
 
 
+class TooSlow(BaseException):
+    """Not an Exception, so that a game's own retry loop does not swallow it."""
+
+
+FAILURES = (Exception, SystemExit, TooSlow)
+
+
 def blame(error: BaseException, file: str, last_line: int | None = None) -> GameError:
     """The failure at the line of `file` that raised it, or else at the one that ran last."""
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
     line = error.lineno if isinstance(error, SyntaxError) and not lines else [last_line, *lines][-1]
-    cause = error if isinstance(error, UserError) else f"{type(error).__name__}: {getattr(error, 'msg', error)}"
+    cause = (
+        error if isinstance(error, UserError | TooSlow) else f"{type(error).__name__}: {getattr(error, 'msg', error)}"
+    )
     return GameError(f"{file}, line {line}: {cause}" if line else f"{file}: {cause}")
 
 
@@ -39,7 +48,8 @@ def blaming(file: str) -> Iterator[None]:
         if event == "call" and frame.f_back and frame.f_back.f_code.co_name == "advance":  # a turn begins
             deadline = time.monotonic() + MOST_SECONDS
         last = frame.f_lineno or last
-        require(time.monotonic() < deadline, f"a turn took over {MOST_SECONDS} seconds: does this loop end?")
+        if time.monotonic() > deadline:
+            raise TooSlow(f"a turn took over {MOST_SECONDS} seconds: does this loop end?")
         return trace
 
     before = sys.gettrace()
@@ -48,7 +58,7 @@ def blaming(file: str) -> Iterator[None]:
         yield
     except GameError:  # it has its line already
         raise
-    except (Exception, SystemExit) as error:
+    except FAILURES as error:
         raise blame(error, file, last) from error
     finally:
         sys.settrace(before)
@@ -73,7 +83,7 @@ def guarded(play: Callable[..., Episode], file: str, timed: bool) -> Callable[..
                 action = yield WAIT if waits else checked_ask(seen)
                 turns += 1
             raise UserError(f"an episode had not ended after {MOST_TURNS} turns: give it a limit")
-        except (Exception, SystemExit) as error:
+        except FAILURES as error:
             failure = blame(error, file, frame.f_lineno if frame else first_line)
             if seen and action is None:
                 failure.add_note("play is sent None for an invalid reply")
@@ -88,7 +98,7 @@ def guarded_call(function: Callable[..., Any], file: str) -> Callable[..., Any]:
     def call(*values: Any) -> Any:
         try:
             return function(*values)
-        except (Exception, SystemExit) as error:
+        except FAILURES as error:
             raise blame(error, file) from error
 
     return call
@@ -102,7 +112,7 @@ def deadline() -> Iterator[None]:
         return
 
     def give_up(*_: object) -> None:
-        raise UserError(f"a turn took over {PATIENCE} seconds")
+        raise TooSlow(f"a turn took over {PATIENCE} seconds")
 
     handler = signal.signal(signal.SIGALRM, give_up)
     timer = signal.setitimer(signal.ITIMER_REAL, PATIENCE)

@@ -5,6 +5,7 @@ Resuming refuses a change, and an evaluation reports it. A file may move, since 
 
 import hashlib
 import os
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -52,8 +53,12 @@ def of_game(settings: Settings, game: envs.Game) -> Inputs:
     elif loading.is_users(env):
         found["--env"] = {"source": env, "sha256": env.rpartition("-")[2]}
     if levels:
-        found["--levels"] = {"source": str(levels), "sha256": digest(files_under(levels))}
-    if files := game.FILES or (files_under(data) if data else ()):
+        found["--levels"] = {
+            "source": str(levels),
+            "sha256": digest(files_under(levels)),
+            "levels": level_digests(game),
+        }
+    if files := [*map(Path, game.FILES)] or (files_under(data) if data else ()):
         found["--data"] = {"source": str(data or files[0].parent), "sha256": digest(files)}
     for name in settings.tasks.named:
         if folder := opponents.saved_run(name):
@@ -91,10 +96,15 @@ def check_unchanged(run: Path | None, then: Inputs, now: Inputs) -> None:
         )
 
 
-def same_levels(run: Path, trained_on: Path | None, levels: Path) -> bool:
-    """Whether these are the run's own levels, edited in place or moved."""
-    known = recorded(run).get("--levels", {}).get("sha256")
-    return levels == trained_on or digest(files_under(levels)) == known
+def shares_levels(run: Path, levels: Path, game: envs.Game) -> bool:
+    """Whether another file holds any of the run's levels."""
+    known = recorded(run).get("--levels", {})
+    shared = set(known.get("levels", ())) & set(level_digests(game))
+    return bool(shared) or digest(files_under(levels)) == known.get("sha256")
+
+
+def level_digests(game: envs.Game) -> list[int]:
+    return sorted(zlib.crc32(level.encode()) for level in game.LEVELS)
 
 
 def may_have_moved(run: Path, name: str, old: Any, new: Any) -> bool:

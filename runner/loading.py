@@ -5,6 +5,7 @@ import hashlib
 import importlib
 import pkgutil
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import fields
@@ -24,6 +25,7 @@ Names = dict[str, Any]  # what a game defines
 OURS = Path(__file__).resolve().parent.parent
 METHODS = ("pool", "opponent", "deals", "yardsticks", "other_side")
 TABLES = ("OPPONENTS", "WEIGHTS", "VARIANTS", "DEFAULTS", "TINY", "TINY_FRESH", "MAGE", "PAPER")
+LENDING = threading.RLock()
 ADOPTED: dict[str, Names] = {}  # games that were handed over from Python
 NEIGHBOURS: set[str] = set()  # modules that a game's file has imported from beside it
 
@@ -62,14 +64,15 @@ def with_neighbours(game: Path) -> list[Path]:
 @contextmanager
 def lent(**modules: ModuleType) -> Iterator[None]:
     """While a game loads, these names are ours, whatever modules the user has under them."""
-    theirs = {name: sys.modules[name] for name in modules if name in sys.modules}
-    sys.modules.update(modules)
-    try:
-        yield
-    finally:
-        for name in modules:
-            del sys.modules[name]
-        sys.modules.update(theirs)
+    with LENDING:
+        theirs = {name: sys.modules[name] for name in modules if name in sys.modules}
+        sys.modules.update(modules)
+        try:
+            yield
+        finally:
+            for name in modules:
+                del sys.modules[name]
+            sys.modules.update(theirs)
 
 
 def run(file: Path) -> Names:
@@ -117,7 +120,7 @@ def definitions(env: str) -> Names:
     if is_file(env):
         return run(Path(env))
     if is_users(env):
-        require(env in ADOPTED, f"the game {env} was defined in Python: pass it again, as env=, or give its .py file")
+        require(env in ADOPTED, f"the game {env} was defined in Python: pass it again from there, as env=")
         return ADOPTED[env]
     require(env in built_in(), f"--env {env} is not a game: choose from {', '.join(built_in())}, or give a .py file")
     with lent(envs=envs):
@@ -130,7 +133,7 @@ def build(names: Names, users: bool) -> Game:
     for name in METHODS:
         if callable(names.get(name)):
             setattr(game, name, guarded_call(names[name], file) if users else names[name])
-    vars(game).update(play=guarded(game.play, file, timed=users), opponent=opponents.or_rival(game))
+    vars(game).update(source=file, play=guarded(game.play, file, timed=users), opponent=opponents.or_rival(game))
     return game
 
 

@@ -84,11 +84,11 @@ def transcript(meta: MetaEpisode, chat: Chat) -> dict[str, Any]:
     return who | {"seat": task.seat, "deal": task.deal, "rewards": meta.rewards, "logs": logs, "turns": turns}
 
 
-def story(opponent: str, logs: list[str], lessons: list[str]) -> str:
+def story(meta: MetaEpisode, chat: Chat) -> str:
     """A meta-episode as a person would read it."""
-    lines = [f"against {opponent}"]
-    for n, log in enumerate(logs):
-        lines.append(f"{n + 1}.{log}")
-        if n < len(lessons):
-            lines.append(f"   reflection:{lessons[n]}")
+    lines = [f"against {meta.task.member.name}"]
+    for n, log in enumerate(meta.logs):
+        lines.append(f"{n + 1}.{chat.decode(log)}")
+        if n < len(meta.lessons):
+            lines.append(f"   reflection:{chat.decode(meta.lessons[n])}")
     return printable("\n".join(lines), keep="\n")

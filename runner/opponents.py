@@ -82,4 +82,4 @@ def yardsticks(game: Game, pool: list[Member], settings: Settings) -> dict[str, 
         return {}
     seats, play = population.seats(game, settings.tasks.seat), settings.play
     found = game.yardsticks(opponents, weights, seats, play.episodes, play.deal == "fresh")
-    return {name: float(value) for name, value in found.items()}
+    return {name: float(value) for name, value in (found or {}).items()}

@@ -13,6 +13,7 @@ report.html         the page that report.py writes
 
 import json
 import os
+import re
 import shutil
 import zlib
 from collections.abc import Callable, Iterator
@@ -27,6 +28,7 @@ from ..config import Settings, Values
 from ..errors import UserError, note, require
 from . import cli, formats
 
+MODEL_LIST = ".model-files"
 LOGS = ("metrics.jsonl", "transcripts.jsonl")
 
 
@@ -40,13 +42,18 @@ def is_run(folder: Path) -> bool:
 
 
 def has_model(folder: Path) -> bool:
-    return all((folder / "model" / name).is_file() for name in ("model.safetensors", "config.json"))
+    """With all the files that it was written with."""
+    listed = (folder / MODEL_LIST).read_text("utf-8").splitlines() if (folder / MODEL_LIST).exists() else []
+    return all((folder / "model" / name).exists() for name in ("model.safetensors", "config.json", *listed))
 
 
 def check_has_model(folder: Path) -> None:
     """Or a state to rebuild it from."""
     if not has_model(folder) and not (folder / "state.pt").exists():
-        require(not whole_lines(folder / LOGS[0]), f"{folder} has lost both its model and its state.pt: restore either")
+        require(
+            not whole_lines(folder / LOGS[0]),
+            f"{folder} has lost its state.pt and some or all of its model: restore either",
+        )
         raise UserError(f"{folder} has no saved model yet: train it with --resume {folder}")
 
 
@@ -148,7 +155,7 @@ def write_evaluation(folder: Path, report: dict[str, Any], by_training: bool) ->
     (folder / "evaluations").mkdir(exist_ok=True)
     with FileLock(folder / "evaluations/.lock"):  # training may be writing one too
         write_json(folder / "evaluations" / f"step-{report['step']}-{whose}.json", report)
-        steps = [int(file.stem.split("-")[1]) for file in folder.glob("evaluations/step-*-training.json")]
+        steps = map(int, re.findall(r"step-(\d+)-training", " ".join(os.listdir(folder / "evaluations"))))
         if by_training or (report["step"] >= max(steps, default=0) and not report.get("changed")):
             write_json(folder / "eval.json", report)
 
@@ -181,7 +188,7 @@ def read_settings(folder: Path) -> tuple[Values, Values]:
         Settings, {name: x for name, x in saved.items() if name not in unknown}, path
     )
     if version == 1:
-        return formats.from_format_1(known), {name: x for name, x in unknown.items() if name != "reflection_draws"}
+        return formats.from_format_1(known), {name: x for name, x in unknown.items() if name not in formats.RETIRED}
     return known, unknown
 
 

@@ -55,14 +55,16 @@ def tiny_agent(**given):
     return SimpleNamespace(model=learner.agent.model, prompter=prompter), learner.reference, learner.settings
 
 
-def poker_step(prompter, args, policy, step=0, game=POKER):
+def poker_step(prompter, args, policy, game=POKER):
     """The groups of a step."""
     tasks = population.draw_groups(game, args.tasks, args.play, random.Random(0))
-    return rollout.play_groups(game, tasks, prompter, policy, step, random.Random(0))[0]
+    return rollout.play_groups(game, tasks, prompter, policy, random.Random(0))[0]
 
 
 def trainer(net, reference, args):
-    return Trainer(net, Sampling(**vars(args.sampling)), args.hardware.token_budget, reference)
+    return Trainer(
+        net, Sampling(**vars(args.sampling)), args.hardware.token_budget, reference, bool(args.terms.unaided)
+    )
 
 
 def accumulate(net, reference, turns, args, explore, clip):

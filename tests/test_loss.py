@@ -33,7 +33,7 @@ def random_turns(seed, count=25):
 
 def plain_loss(hf, start, turns, args, explore, clip):
     """The objective as docs/method.md states it, one token at a time."""
-    terms = []
+    terms, count = [], 0
     for turn in turns:
         (ids, sampled), a = turn.reply, turn.advantage
         now, then = (
@@ -41,7 +41,10 @@ def plain_loss(hf, start, turns, args, explore, clip):
         )
         for i, token in enumerate(ids):
             legal = sorted({c[i] for c in turn.choices if c[:i] == ids[:i]}) or list(range(now.shape[1]))
-            if len(legal) == 1:
+            weight = args.update.reflection_weight if turn.kind == "reflection" else 1
+            terms.append(-args.terms.unaided * weight * now[i].log_softmax(0)[legal].logsumexp(0))
+            count += len(legal) > 1
+            if len(legal) == 1 and not args.terms.unaided:
                 continue
             logp, k = now[i, legal].log_softmax(0), legal.index(token)
             ratio = (logp[k] - sampled[i]).exp()
@@ -56,10 +59,9 @@ def plain_loss(hf, start, turns, args, explore, clip):
             in_form = bool(turn.choices) and turn.kind == "reflection"
             if turn.choices or args.play.style == "think":
                 spread = (logp if turn.choices else logp.sort().values[-2:]).mean()
-                term = term - explore * (args.update.form_explore if in_form else 1) * spread
-            term = term - args.terms.form_kl * in_form * then[i, legal].softmax(0).detach() @ logp
-            terms.append(term * (args.update.reflection_weight if turn.kind == "reflection" else 1))
-    return sum(terms) / len(terms), len(terms)
+                term = term - explore * (loss.QUOTE_EXPLORE if in_form else 1) * spread
+            terms.append(term * weight)
+    return sum(terms) / count, count
 
 
 def gradient(net):
@@ -78,7 +80,7 @@ def gradient(net):
         (1, "llama", True, dict(token_budget=1, temperature=0.7, style="think")),
         (2, "qwen2", True, dict(token_budget=300, kl=0.3, entropy=0.05)),
         (3, "qwen3", False, dict(token_budget=150, kl=0.1, recompute=True)),
-        (4, "llama", False, dict(form_kl=2.0, form_explore=0.5, reflection_weight=0.3)),
+        (4, "llama", False, dict(unaided=0.5, reflection_weight=0.7)),
     ],
 )
 def test_tree_gradient_is_the_row_by_row_gradient(tmp_path, monkeypatch, seed, family, tied, extra, device):

@@ -29,7 +29,7 @@ def test_a_whole_game_with_mistakes_and_reflections(call, run, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("raise\n\n" + " Bet. \nCALL\n" * 3))
     printed = call(play, "--run", run, "--seed", 0, "--seat", "first")
     assert "'raise' is not a move" in printed and printed.count("The agent reflects:") == 2
-    results = re.findall(r"(?:Won|Lost) ([+-]\d)", printed)
+    results = re.findall(r"(?:Won|Lost) ([+-]\d)", re.sub("The agent reflects:.*", "", printed))
     assert len(results) == 3 and f"Your chips by episode: {', '.join(results)}" in printed
     assert len(set(re.findall(r"(\w+): you \[", printed))) == 1
 
@@ -41,7 +41,7 @@ def test_leaving_early(call, run, monkeypatch, typed):
 
 
 def test_the_start_of_one_action_is_enough(monkeypatch):
-    monkeypatch.setattr("sys.stdin", io.StringIO("1\n2\n(1, 3)\n"))
+    monkeypatch.setattr("sys.stdin", io.StringIO("1,\n2,\n(1, 3)\n"))
     assert [play.ask_person(Ask(" you", ("1,1", "1,3", "2,2"))) for _ in range(2)] == ["2,2", "1,3"]
 
 
@@ -87,7 +87,8 @@ def test_ctrl_c_at_a_terminal(run):
 
 
 @pytest.mark.parametrize(
-    "typed, actions", [("1", ("10", "2")), ("shelf 1", ("shelf 12", "x")), (".5", ("5", "1")), ("5", ("5.5", "1"))]
+    "typed, actions",
+    [("1", ("10", "2")), ("shelf 1", ("shelf 12", "x")), (".5", ("5", "1")), ("5", ("5.5", "1")), ("1", ("1/2", "2"))],
 )
 def test_a_person_never_gets_another_move(monkeypatch, typed, actions):
     monkeypatch.setattr("sys.stdin", io.StringIO(f"{typed}\n{actions[1]}\n"))

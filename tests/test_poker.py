@@ -15,6 +15,7 @@ from nanomage.analysis.exact import Branch
 from nanomage.envs import Ask, advance
 from nanomage.errors import UserError
 from nanomage.games import poker
+from nanomage.runner.opponents import unseen
 
 COIN = poker.opponent(".5,.5,.5/.5,.5,.5")
 

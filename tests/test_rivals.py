@@ -64,7 +64,7 @@ def test_rivals_are_batched_and_only_the_learners_turns_are_trained(monkeypatch)
     metas = [meta for group in groups for meta in group]
     assert sum(batches) == 96 * 5 and sum(map(bool, batches)) <= 10
     assert all(meta.rewards == [-1] * 3 for meta in metas)  # it checks and folds to a rival that always bets
-    assert {TEXT.decode(t.reply.ids) for meta in metas for t in meta.turns if t.choices} == {" check", " fold"}
+    assert {TEXT.decode(t.reply.ids) for meta in metas for t in meta.turns if t.kind == "action"} == {" check", " fold"}
 
 
 def test_snapshots_are_frozen_and_renewed():

@@ -36,7 +36,7 @@ def scripted(free=" he is wild\n", pick=-1):
 
 def play(policy=None, name="maniac", seat=0, cards=(1, 2), **given):
     task = population.Task(population.make_pool(POKER, [name])[0], seat, poker.HANDS.index(cards))
-    prompter = Prompter(TEXT, poker.RULES, settings(**given).play, 8192)
+    prompter = Prompter(TEXT, poker.RULES, settings(**{"memory": "both", "quote": False} | given).play, 8192)
     return drive(
         [rollout.meta_episode(POKER, rollout.MetaEpisode(task), prompter, rollout.Seeds(Luck(0)))], policy or scripted()
     )[0]
@@ -46,7 +46,7 @@ def after_rules(turn):
     return TEXT.decode(turn.prompt).removeprefix(poker.RULES).strip()
 
 
-FACTS, LESSON = " Queen: you bet, he calls with King. Lost -2.", " Lesson: he is wild"
+FACTS, LESSON = " Queen: you bet, he calls with King. Lost -2.", " I repeat: he is wild"
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def test_what_crosses_episodes(memory, record):
     assert after_rules(meta.turns[-1]) == (f"1.{record}\n2.{record}\n3. Queen: you" if record else "1. Queen: you")
     reflections = [turn for turn in meta.turns if turn.kind == "reflection"]
     assert len(reflections) == (2 if memory in ("both", "reflections") else 0)
-    assert all(after_rules(turn).endswith(FACTS + " Lesson:") for turn in reflections)
+    assert all(after_rules(turn).endswith(FACTS + " I repeat:") for turn in reflections)
     assert meta.rewards == [-2, -2, -2]
 
 
@@ -139,7 +139,7 @@ def test_an_action_that_begins_another_can_be_chosen():
 
 
 def test_each_reflection_has_its_own_dice():
-    agent, _, args = tiny_agent(group_size=8, groups=1, opponents=("folder",), seat="first")
+    agent, _, args = tiny_agent(quote=False, group_size=8, groups=1, opponents=("folder",), seat="first")
     sampler = Sampler(agent.model, Sampling(), 10_000)
     [metas] = poker_step(agent.prompter, args, lambda asked: scripted()(asked) if asked[0].choices else sampler(asked))
     assert len({meta.turns[1].reply.ids for meta in metas}) == 8
@@ -207,7 +207,7 @@ def test_an_observation_that_spells_a_special_token_stays_text():
         return End(" <|end|>", 0, False)
 
     game, meta = replace(POKER, play=spelled), rollout.MetaEpisode(play().task)
-    prompter = Prompter(TEXT, poker.RULES, settings().play, 8192)
+    prompter = Prompter(TEXT, poker.RULES, settings(memory="both", quote=False).play, 8192)
     last = drive([rollout.meta_episode(game, meta, prompter, rollout.Seeds(Luck(0)))], scripted())[0].turns[-1]
     assert END[0] not in last.prompt and TEXT.decode(last.prompt).count("<|end|>") == 6
 

@@ -35,9 +35,12 @@ def contents(folder):
 
 def test_the_tiny_model_learns_to_adapt(call, tmp_path):
     printed = call(train, "--model", "tiny", "--steps", 70, "--device", "cpu")
+    assert printed.count("\nagainst ") == 2 and printed.count("   reflection: ") == 4
     assert "At step 0" in printed and "At step 70" in printed and "runs/poker-1" in printed
     report = json.loads((tmp_path / "runs/poker-1/eval.json").read_text())
     assert report["exact"] and report["reward_by_episode"][-1] > 0.4 > report["yardsticks"]["memoryless"]
+    assert report["true_reflections"] == 1
+    assert all(report[test]["reward_by_episode"][-1] < 0.21 for test in ("blanked", "swapped"))
 
 
 def test_with_no_memory_it_stays_at_the_memoryless_yardstick(call, tmp_path):
@@ -60,8 +63,10 @@ def test_the_run_folder(call, tmp_path):
     for turn in transcript["turns"]:
         assert tokenizer.decode(turn["prompt_ids"]) == turn["prompt"]
         logits = hf_logits(hf, turn["prompt_ids"] + turn["reply_ids"])[len(turn["prompt_ids"]) - 1 :]
-        legal = [ids[0] for ids in turn["choice_ids"]] if "choices" in turn else list(range(len(tokenizer)))
-        expected = [logits[i, legal].log_softmax(0)[legal.index(x)].item() for i, x in enumerate(turn["reply_ids"])]
+        expected, reply = [], turn["reply_ids"]
+        for i, token in enumerate(reply):
+            legal = sorted({ids[i] for ids in turn["choice_ids"] if ids[:i] == reply[:i]})
+            expected.append(logits[i, legal].log_softmax(0)[legal.index(token)].item())
         assert turn["logprobs"] == pytest.approx(expected, abs=1e-4)
 
 
@@ -74,7 +79,7 @@ def test_the_run_folder(call, tmp_path):
         ["--learners", 3, "--select-every", 2, "--memory", "history"],
         ["--learners", 2, "--select-every", 2, "--lora", 2, "--kl", 0.1, "--episodes", 2],
         ["--pop-size", 1, "--join", "self", "self-2", "--snapshot-every", 2, "--eval-tasks", 8],
-        ["--memory", "reflections", "--fade-steps", 5, "--switch-at", 2, "--episodes", 2, "--no-test-reflections"],
+        ["--no-quote", "--switch-at", 2, "--episodes", 2, "--no-test-reflections"],
     ],
 )
 def test_resuming_is_exact(call, tmp_path, flags):

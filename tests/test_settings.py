@@ -50,9 +50,9 @@ def test_typing_a_value_that_a_run_has_anyway_changes_nothing(tmp_path, given):
 
 
 def test_a_games_defaults_bring_what_the_same_flags_would_and_win_over_the_models(tmp_path):
-    (file := tmp_path / "g.py").write_text(COIN + "DEFAULTS = {'memory': 'reflections', 'steps': 10, 'lr': 3e-4}")
+    (file := tmp_path / "g.py").write_text(COIN + "DEFAULTS = {'style': 'think', 'steps': 10, 'lr': 3e-4}")
     args = settings(env=str(file))
-    assert (args.update.reflection_weight, args.test.test_reflections) == (1, True)
+    assert (args.update.reflection_weight, args.tasks.groups) == (1, 8)
     assert (args.run.steps, args.update.decay_steps, args.update.lr, args.hardware.token_budget) == (
         10,
         10,
@@ -67,8 +67,7 @@ def test_a_tiny_runs_model_gets_the_tiny_models_settings(call):
 
 
 def test_schedules_span_the_first_steps_and_are_kept_on_resuming(call, tmp_path):
-    args = settings(memory="reflections", steps=40)
-    assert (args.update.decay_steps, args.play.fade_steps) == (40, 24)
+    assert settings(steps=40).update.decay_steps == 40
     assert settings(steps=40, decay_steps=7).update.decay_steps == 7
     call(train, *QUICK, "--steps", 2, "--memory", "none", "--out", "run")
     call(train, "--resume", "run", "--steps", 3)

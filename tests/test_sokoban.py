@@ -1,7 +1,6 @@
 """Sokoban's rules, its generator, and level files as people save them."""
 
 import json
-import shutil
 from statistics import fmean
 
 import pytest
@@ -139,7 +138,7 @@ def test_a_file_is_split_for_training_and_whole_for_another_run(call, tmp_path):
         return report["split"], [json.loads(line)["deal"] for line in out.read_text().splitlines()]
 
     split, held_out = played()
-    shutil.copy(file, "copy.txt")
+    (tmp_path / "copy.txt").write_text(f"; the same levels\n{file.read_text()}")
     assert (split, held_out) == played("--levels", "copy.txt") and split == "test" and 0 < len(held_out) < 8
     assert played("--split", "train") == ("train", [i for i in range(16) if i not in held_out])
     assert played("--levels", saved(tmp_path, f"{ONE}\n{TWO}\n{THREE}")) == ("all", [0, 1, 2])

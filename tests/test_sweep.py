@@ -76,7 +76,7 @@ def test_a_plan_shares_equal_runs_and_refuses_a_changed_one(call, refused, tmp_p
         ("--lr 0.1", "--seed 3", "--seed"),
         ("minutes", "hours", "hours"),
         ("--episodes 3", "--episodes 0", "--episodes"),
-        ("--episodes 3", "--test-reflections", "--memory history"),
+        ("--episodes 3", "--thinking", "--style choose"),
         ("fast | loose", "Plain", "Plain"),
         ('again = "--lr 0.1"', "again = 1", "variants"),
     ],

@@ -15,7 +15,7 @@ from nanomage.engine import chat
 from nanomage.engine.batching import drive
 from nanomage.envs import Ask, End, Luck, advance
 from nanomage.games import poker
-from nanomage.prompts import Prompter, answer_form, parse_tag, read_action
+from nanomage.prompts import REFLECTION_FORM, Prompter, answer_form, parse_tag, read_action
 from nanomage.runner import loading
 
 MOVES = ["3+4", "3-4", "3*4", "3/4", "34", "3.4", "3,4", "-3,4", "3,-4", "5", ".5", "-5", "0.5", "5!", "5%", "$5", "1"]
@@ -45,6 +45,10 @@ def test_no_spelling_is_read_as_another_move():
         ("B", ("b", "B"), "B"),
         ("0,1", ("(0,1)", "[0,1]"), None),
         ("[0, 1]", ("(0,1)", "[0,1]"), "[0,1]"),
+        ("1,5", ("1 5", "1.5"), None),
+        ("1,000", ("1 000", "1000"), None),
+        ("(0,1)", ("[0,1]", "[0,1)"), None),
+        ("n!", ("n", "2n"), None),
         ("Bet!", ("check", "bet"), "bet"),
         ("search[...]", ("search[...]",), None),
     ],
@@ -56,7 +60,9 @@ def test_close_spellings(text, legal, move):
 def test_a_reply_may_repeat_the_question():
     form = answer_form(Ask("", ("check", "bet")))
     assert parse_tag(f"I must answer with {form}. <action>bet</action>", "action", form) == "bet"
-    assert parse_tag(form, "action", form) is None
+    assert parse_tag(form, "action", form) is parse_tag("between <action> and </action>", "action") is None
+    assert parse_tag("between `<action>` and `</action>`: <action>and</action>", "action") == "and"
+    assert parse_tag(REFLECTION_FORM, "reflection", REFLECTION_FORM) is None
 
 
 def tokenizer_of(kind):

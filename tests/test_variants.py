@@ -23,9 +23,9 @@ def groups(**given):
     return population.draw_groups(POKER, args.tasks, args.play, random.Random(0))
 
 
-def played(step=0, policy=None, **given):
+def played(policy=None, **given):
     agent, _, args = tiny_agent(**given)
-    metas = [meta for group in poker_step(agent.prompter, args, policy or scripted(), step) for meta in group]
+    metas = [meta for group in poker_step(agent.prompter, args, policy or scripted()) for meta in group]
     return metas, agent.prompter.chat, args
 
 
@@ -71,7 +71,7 @@ def test_a_baseline_is_measured_on_three_tries(call, tmp_path, preset, steps):
     call(train, *QUICK, "--preset", preset, "--resume", "run")
     report = json.loads(call(evaluation, "--run", "run", "--json", "--transcripts", "t.jsonl"))
     turns = json.loads((tmp_path / "t.jsonl").read_text().splitlines()[0])["turns"]
-    assert len(report["pass_at"]) == 3 and ("Lesson" in turns[-1]["prompt"]) == (preset == "reflexion")
+    assert len(report["pass_at"]) == 3 and ("I repeat" in turns[-1]["prompt"]) == (preset == "reflexion")
 
 
 @pytest.mark.parametrize(
@@ -95,8 +95,6 @@ def test_a_baseline_is_measured_on_three_tries(call, tmp_path, preset, steps):
         ("--form", "--style think"),
         ("--form", "--memory history"),
         ("--form", "--env tictactoe"),
-        ("--fade-steps 5", "--memory both"),
-        ("--test-reflections", "--memory none"),
         ("--thinking", "--style choose"),
         ("--returns single", "--gamma-traj 0.5"),
         ("--learners 2", "--shard"),
@@ -155,20 +153,11 @@ def test_an_opponent_switches_unannounced():
 
 def test_the_form_has_a_true_line_for_every_hand_and_offers_all_lines_always():
     for pick in (0, -1):
-        metas, chat, _ = played(memory="reflections", fade_steps=0, group_size=2, policy=scripted(pick=pick))
+        metas, chat, _ = played(form=True, group_size=2, policy=scripted(pick=pick))
         for meta in metas:
             log, turn = chat.decode(meta.logs[0]), next(turn for turn in meta.turns if turn.kind == "reflection")
             assert f"he {log.partition(' he ')[2].partition('.')[0]}." in poker.FORM
             assert len(turn.choices) == len(poker.FORM) and turn.quotes == (poker.FORM[pick] in log)
-
-
-@pytest.mark.parametrize(
-    "given, step, share", [({"fade_steps": 0}, 0, 0), *[({"fade_steps": 4}, s, 1 - s / 4) for s in (0, 1, 4)]]
-)
-def test_only_fading_lets_history_cross(given, step, share):
-    metas, chat, _ = played(step, memory="reflections", groups=8, **given)
-    shown = [any(word in chat.decode(meta.turns[-1].prompt) for word in ("Won", "Lost")) for meta in metas]
-    assert sum(shown) / len(shown) == share
 
 
 def honest_player(chat):
@@ -185,7 +174,7 @@ def honest_player(chat):
 
 
 def test_blanking_and_swapping_take_away_what_true_reflections_give():
-    own = trial(None, memory="reflections", episodes=2)
+    own = trial(None, form=True, episodes=2)
     own.policy = honest_player(own.prompter.chat)
     report, results = evaluation.measure(own)
     tests = {name: evaluation.measure(other)[0] for name, other in swaps.trials(own, results).items()}
