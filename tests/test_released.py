@@ -15,7 +15,7 @@ from nanomage import eval as evaluation
 from nanomage import play, report, train
 
 
-@pytest.fixture(params=["plain", "form", "learners", "lora", "levels", "grpo"])
+@pytest.fixture(params=["plain", "form", "learners", "lora", "levels", "grpo", "think"])
 def run(request, tmp_path):
     with tarfile.open(ROOT / "tests/released/format-1.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
@@ -43,5 +43,7 @@ def test_it_evaluates_to_the_same_figures_reports_plays_and_resumes(call, run):
     now = json.loads(call(evaluation, "--run", run, "--json", "--transcripts", "t.jsonl"))
     assert now["step"] == 3 and "changed" not in now and "those of step 3" in report.write([run]).read_text("utf-8")
     assert len(lines(run / "metrics.jsonl")[2]["pass_at"]) == len(log[0]["pass_at"])
+    if run.name == "think":
+        assert all("Think briefly" in meta["turns"][0]["prompt"] for meta in lines(run / "transcripts.jsonl"))
     if run.name == "levels":
         assert {meta["deal"] for meta in lines(run.parent / "t.jsonl")} == {1, 9, 17}

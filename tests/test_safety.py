@@ -211,6 +211,15 @@ def test_a_missing_model_is_rebuilt_from_the_state(call, tmp_path, flags):
     before, figures = outcome(tmp_path / "run"), evaluated(call, "--run", "run")
     shutil.rmtree(tmp_path / "run/model")
     assert evaluated(call, "--run", "run") == figures and outcome(tmp_path / "run") == before
-    shutil.rmtree(tmp_path / "run/model")
+    (tmp_path / "run/model/chat_template.jinja").unlink()
     call(train, "--resume", "run")
-    assert outcome(tmp_path / "run") == before
+    assert outcome(tmp_path / "run") == before and (tmp_path / "run/model/chat_template.jinja").exists()
+
+
+def test_a_model_is_not_rebuilt_from_a_base_that_has_changed(call, refused, tmp_path):
+    random_hf(tmp_path / "base")
+    call(train, *SMALL, "--model", "base", "--steps", 1, "--out", "run")
+    edit(tmp_path / "base/config.json", rms_norm_eps=0.1)
+    call(train, "--resume", "run", "--steps", 2)  # which does not need it
+    shutil.rmtree(tmp_path / "run/model")
+    assert "changed" in refused(evaluation, "--run", "run")
