@@ -8,6 +8,7 @@ typed, so typing a value that a run has anyway changes nothing.
 from __future__ import annotations
 
 import json
+import math
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_type_hints
@@ -197,8 +198,12 @@ class Update:
     """How far the probability ratio may move within a step."""
     dual_clip: float = 3.0
     """The ratio's cap where the advantage is negative."""
+    frozen: float = 0.0
+    """The share of the layers, from the bottom up, that is left untrained, with the embedding. 0 trains them all."""
+    rehearse: int = 0
+    """In the think style, spend this many first steps on saying in tags what the starting model would choose."""
     lora: int = 0
-    """Train adapters of this rank; 0 trains every weight."""
+    """Train adapters of this rank, in place of the weights themselves."""
 
 
 @dataclass(frozen=True)
@@ -317,9 +322,16 @@ COMMON = "env model preset pop_size episodes memory style deal steps seed out re
 INCIDENTAL = {*(each.name for each in fields(Hardware)), "save_minutes", "tensorboard"}
 
 # Recipes: defaults that suit a size of model or a way of playing. A game's own, in its file, go over these.
+WIDTHS = {"tiny": 64, Run.model: 576}
+# A model as small as the default is meant for a CPU. Its top layers alone learn as well, and far sooner.
+SMALL = {"frozen": 0.8}
+FROZEN = {"lr": 3e-4}  # fewer weights need larger steps
 TINY = {"steps": 130, "lr": 1e-3, "unaided": 0.0, "token_budget": 16384, "dtype": "fp32"}
 THINK = {"groups": 8, "group_size": 8, "minibatch": 64, "explore": 0.15, "reflection_weight": 1.0, "eval_tasks": 96}
 THINK |= {"lr": 4e-5, "unaided": 0.0}
+# Rehearsed replies are short. Exploring each of their tokens would undo the tags.
+REHEARSED = {"groups": 96, "group_size": 2, "minibatch": 100, "explore": 0.0, "lr": 3e-5}
+REHEARSED |= {"reply_tokens": 32, "eval_tasks": 4096}
 # A reasoning model thinks at length, and repeats itself without end if it is greedy.
 THINKING = {
     "reply_tokens": 4096,
@@ -363,6 +375,7 @@ PAPER = {
     "anchor": "across",
     "rescale": False,
     "length_cost": 2.0,
+    "frozen": 0.0,
     "lr": 1e-6,
     "lr_floor": 1.0,
     "betas": (0.9, 0.999),
@@ -392,12 +405,16 @@ class Resolved(NamedTuple):
     changed: set[str]  # the typed flags that made a difference
 
 
-def is_tiny(model: str) -> bool:
-    """The model from scratch, or a folder that holds one as small, such as a tiny run's."""
+def width(model: str) -> float:
+    """A model's hidden size, if that can be told without the network. A run's model/ is as wide as it began."""
     try:
-        return model == "tiny" or json.loads(Path(model, "config.json").read_bytes())["hidden_size"] <= 64
+        return WIDTHS.get(model) or float(json.loads(Path(model, "config.json").read_bytes())["hidden_size"])
     except (OSError, ValueError, KeyError, TypeError):  # a Hub id; or a bad folder, which loading will report
-        return False
+        return math.inf
+
+
+def is_tiny(model: str) -> bool:
+    return width(model) <= WIDTHS["tiny"]
 
 
 def whole_pool(game: Values) -> Values:
@@ -408,9 +425,14 @@ def whole_pool(game: Values) -> Values:
 def recipe(now: Settings, game: Values) -> list[Values]:
     """What suits these settings. `game` is what the game's file defines."""
     tiny = is_tiny(now.run.model)
+    small = not tiny and width(now.run.model) <= WIDTHS[Run.model]
+    chooses = now.play.style == "choose" or now.update.rehearse > 0
     parts = [
         (True, whole_pool(game)),
+        (small and chooses and not now.update.lora, SMALL),
+        (now.update.frozen > 0, FROZEN),
         (now.play.style == "think", THINK),
+        (now.update.rehearse > 0, REHEARSED),
         (tiny, TINY),
         (now.play.thinking, THINKING),
         (now.tasks.mixed_groups, {"norm": "global"}),
@@ -418,6 +440,7 @@ def recipe(now: Settings, game: Values) -> list[Values]:
         (True, game.get("DEFAULTS", {})),
         (tiny, game.get("TINY", {})),
         (tiny and now.play.deal == "fresh", game.get("TINY_FRESH", {})),
+        (bool(now.tasks.stakes) or now.credit.norm == "global", {"rescale": True}),  # or they would do nothing
     ]
     return [values for applies, values in parts if applies]
 

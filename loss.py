@@ -9,6 +9,7 @@ Where it departs from the textbook:
 import math
 import random
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -105,7 +106,12 @@ def schedule(step: int, settings: Update, terms: Terms) -> tuple[float, float]:
 
 
 def update(
-    turns: list[Turn], trainer: Trainer, optimizer: Optimizer, settings: Settings, step: int
+    turns: list[Turn],
+    trainer: Trainer,
+    optimizer: Optimizer,
+    settings: Settings,
+    step: int,
+    objective: Callable = token_losses,
 ) -> dict[str, float]:
     """An optimiser step on each minibatch of the turns. Returns metrics."""
     lr, explore = schedule(step, settings.update, settings.terms)
@@ -119,7 +125,7 @@ def update(
     for i, batch in enumerate(batches):
         # Until the weights move, a ratio other than 1 is only rounding, and clipping it would be a bias.
         now = settings.update if i else replace(settings.update, clip=math.inf)
-        sums.update(trainer.backward(batch, partial(token_losses, turns=batch, settings=now, terms=terms)))
+        sums.update(trainer.backward(batch, partial(objective, turns=batch, settings=now, terms=terms)))
         norm = trainer.clip(settings.update.grad_norm)
         if math.isfinite(norm):
             norms.append(norm)

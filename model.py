@@ -106,6 +106,7 @@ class Transformer(nn.Module):
         self.config, self.vocab, self.device, self.dtype = config, vocab, device, dtype
         self.step: int | None = None  # of training, if the weights were read from a run
         self.recompute = False  # activation checkpointing
+        self.frozen = 0  # how many of the lowest layers are not trained
         self.frequencies = rope_frequencies(config).to(device)
         with torch.device("meta"):
             self.embed_tokens = nn.Embedding.from_pretrained(torch.empty(config.vocab_size, config.hidden_size), False)
@@ -117,16 +118,32 @@ class Transformer(nn.Module):
 
     def forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """[N] tokens at [N] positions -> [N, width] final hidden states."""
+        return self.upper(self.lower(tokens, positions, attend), positions, attend)
+
+    def lower(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """The embedding and the frozen layers. What they compute for a rollout still holds in the update."""
+        return self.through(self.layers[: self.frozen], self.rows(self.embed_tokens.weight, tokens), positions, attend)
+
+    def upper(self, x: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        return self.norm(self.through(self.layers[self.frozen :], x, positions, attend))
+
+    def through(self, layers: nn.ModuleList, x: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         angles = positions[:, None, None] * self.frequencies  # [N, 1, D / 2]
         cos = torch.cat([angles.cos(), angles.cos()], -1).to(self.dtype)
         sin = torch.cat([-angles.sin(), angles.sin()], -1).to(self.dtype)
-        x = self.rows(self.embed_tokens.weight, tokens)
-        for layer in self.layers:
+        for layer in layers:
             if self.recompute and torch.is_grad_enabled():
                 x = checkpoint(layer, x, cos, sin, attend, use_reentrant=False)
             else:
                 x = layer(x, cos, sin, attend)
-        return self.norm(x)
+        return x
+
+    def freeze(self, share: float) -> None:
+        """Leave this share of the layers untrained, from the bottom up, and with them the embedding and the head."""
+        self.frozen = int(share * len(self.layers))
+        if self.frozen:
+            for part in (self.embed_tokens, *self.layers[: self.frozen], self.lm_head):
+                part.requires_grad_(False)
 
     def logits(self, hidden: Tensor, legal: Tensor | None = None) -> Tensor:
         """fp32 logits over the tokenizer's ids, or over `legal` [N, choices] alone, padded with -1."""
@@ -150,15 +167,15 @@ class Transformer(nn.Module):
     def snapshot(self) -> "Transformer":
         """A copy for inference, in the compute dtype, that later updates do not touch."""
 
-        def frozen(name: str) -> Tensor:
+        def fixed(name: str) -> Tensor:
             weight = self.get_parameter(name)
             return whole(weight).to(self.dtype, copy=weight.requires_grad)
 
-        copy = Transformer(self.config, self.vocab, self.device, self.dtype).fill(frozen)
+        copy = Transformer(self.config, self.vocab, self.device, self.dtype).fill(fixed)
         for name, module in self.named_modules():
             if isinstance(module, Linear) and module.adapted:
-                copy.get_submodule(name).adapt(frozen(f"{name}.down"), frozen(f"{name}.up"))  # type: ignore[operator]
-        copy.requires_grad_(False)
+                copy.get_submodule(name).adapt(fixed(f"{name}.down"), fixed(f"{name}.up"))  # type: ignore[operator]
+        copy.requires_grad_(False).frozen = self.frozen
         # oneDNN lays a weight out anew on each call, which for a few rows costs more than the product.
         if self.device.type == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX"):
             for module in copy.modules():

@@ -27,14 +27,13 @@ class Turn(NamedTuple):
     prompt: Ids = ()
     reply: Reply = Reply()
     choices: tuple[Ids, ...] = ()  # the replies that were allowed, if they were limited
+    action: str | None = None  # what the game was sent
     anchor: Hashable = None
     thought: bool = False  # whether it is in the think style
     valid: bool = True
     penalty: float = 0.0
     dropped: int = 0  # parts of the memory that did not fit in the prompt
-    quotes: bool | None = (
-        None  # of a reflection that was asked to repeat: whether it is in the episode's log, and so is true
-    )
+    quotes: bool | None = None  # of a reflection that was asked to repeat: whether it is in the episode's log
     advantage: float = 0.0
 
     @property
@@ -124,12 +123,12 @@ def play_episode(
         prompt, dropped = prompter.prompt(memory, n, log, seen)
         anchor = (seen.text, seen.view) if seen.anchor is None else seen.anchor
         turn = Turn("action", n, prompt, anchor=anchor, dropped=dropped)
-        turn, action, words = yield from act(turn, seen, prompter, seed + len(meta.turns))
+        turn, words = yield from act(turn, seen, prompter, seed + len(meta.turns))
         log[-1] += words
         with_boards.append(prompter.board(seen) + log[-1])
         meta.turns.append(turn)
-        seen = yield from own_turn(episode, action)
-        if action is None or seen.invalid:
+        seen = yield from own_turn(episode, turn.action)
+        if turn.action is None or seen.invalid:
             meta.turns[-1] = turn.rejected(prompter.play.invalid_cost)
     ending = encode(result(seen))
     meta.logs.append(sum(log, ()) + ending)
@@ -146,24 +145,25 @@ def own_turn(episode: Episode, action: str | None) -> Asks[Ask | End]:
     return seen
 
 
-def act(turn: Turn, ask: Ask, prompter: Prompter, seed: int) -> Asks[tuple[Turn, str | None, Ids]]:
-    """The turn with its reply; the action, or None for an invalid one; and its tokens for the log."""
+def act(turn: Turn, ask: Ask, prompter: Prompter, seed: int) -> Asks[tuple[Turn, Ids]]:
+    """The turn with its reply and its action, which is None if it is invalid; and its tokens for the log."""
     chat = prompter.chat
     if prompter.think:
         turn = yield from think(turn, prompter, seed)
         action = read_action(prompter.tagged(turn.reply.ids, "action", answer_form(ask)), ask)
-        return turn, action, chat.encode(f" {action or 'make no valid move'}")
+        return turn._replace(action=action), chat.encode(f" {action or 'make no valid move'}")
 
     if blank := around_blank(ask):
         before, after = blank
         reply = yield Request(turn.prompt, seed, BLANK_TOKENS, chat.stops(after[:1]))
         words = chat.up_to(reply.ids, after[:1])
         action = before + chat.decode(words) + after
-        return turn._replace(reply=reply), action, chat.encode(f" {before}") + words + chat.encode(after)
+        return turn._replace(reply=reply, action=action), chat.encode(f" {before}") + words + chat.encode(after)
 
     choices = prompter.choices(tuple(ask.actions))
     reply = yield Request(turn.prompt, seed, choices=choices)
-    return turn._replace(reply=reply, choices=choices), ask.actions[choices.index(reply.ids)], reply.ids
+    action = ask.actions[choices.index(reply.ids)]
+    return turn._replace(reply=reply, choices=choices, action=action), reply.ids
 
 
 def reflect(turn: Turn, game: Game, log: Ids, prompter: Prompter, seed: int) -> Asks[tuple[list[Turn], Ids]]:

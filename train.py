@@ -16,7 +16,7 @@ from . import advantage, config, loss, population, report, rollout
 from . import eval as evaluation
 from .envs import Game
 from .errors import GameError
-from .options import learners, rivals
+from .options import learners, rehearsal, rivals
 from .runner import agent as agents
 from .runner import checkpoint, commands, loading, metrics, opponents, progress
 from .runner.agent import Learner, Step
@@ -49,7 +49,7 @@ def run(resolved: config.Resolved, quiet: bool = False) -> Path:
 
     with checkpoint.opened(settings, agent, quiet) as folder:
         learner: Any = agents.make_learner(agent, settings)
-        take_step: Any = metrics.measured(train_step)
+        take_step: Any = metrics.measured(rehearsal.before(train_step) if settings.update.rehearse else train_step)
         if opponents.rivals(game, settings.tasks):
             take_step = rivals.admitted(take_step)
         if settings.team.learners > 1:

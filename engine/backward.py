@@ -22,6 +22,7 @@ from torch import Tensor
 from ..errors import if_out_of_memory
 from ..model import Transformer
 from . import distributed
+from .cache import Cache
 from .generate import Sampling, legal_next, padded
 from .prefix import Ids, Span, Tree, run_tree, shared_length, subtrees
 
@@ -41,9 +42,7 @@ class Tokens(NamedTuple):
     logp: Tensor  # [rows, width] the policy before any top-k or top-p, over the legal tokens or the vocabulary
     start_logp: Tensor | None  # the same of the starting model
     legal: Tensor | None  # [rows, width] false where `logp` is only padding, and 0; None for free text
-    on_legal: (
-        Tensor | None
-    )  # [rows] if asked for: the log of the whole vocabulary's probability that is on legal tokens
+    on_legal: Tensor | None  # [rows] if asked for: the log-probability of any legal token, in the whole vocabulary
 
 
 Loss = Callable[[Tokens], tuple[Tensor, dict[str, Tensor]]]  # each token's loss, and each token's metrics
@@ -144,6 +143,7 @@ class Trainer:
     token_budget: int  # per forward and backward pass
     reference: Reference | None = None
     unaided: bool = False  # whether the loss needs `on_legal`, which takes the whole head, and at forced tokens too
+    rollout: Cache | None = None  # if there are frozen layers: the sampler's, which saves running them again
 
     def backward(self, examples: Sequence[Example], loss: Loss) -> Counter[str]:
         """Leave the gradient of the mean loss per token in the model, however the work is split. Returns sums."""
@@ -173,13 +173,17 @@ class Trainer:
             if weight.requires_grad and weight.grad is None:
                 weight.grad = torch.zeros_like(weight)  # see `Transformer.rows`
 
+        lower = None
+        if self.rollout:
+            sequences = [tuple(tree.tokens[node] for node in span.path.tolist()) for span in spans]
+            lower = self.rollout.lower_outputs(sequences, [span.start for span in spans])
         if self.reference:
             with torch.no_grad(), self.reference() as start:
-                start_hidden = run_tree(start, tree, spans)
+                start_hidden = run_tree(start, tree, spans, lower)
 
         # Cut the graph above the layers and the head's cast, so that each chunk's logits can be freed
         # before the next are made. The gradients that collect at the cut then flow on in one pass.
-        output, table = run_tree(model, tree, spans), model.lm_head.weight
+        output, table = run_tree(model, tree, spans, lower), model.lm_head.weight
         hidden = output.detach().requires_grad_()
         hidden.grad = torch.zeros_like(hidden)
         width = model.vocab if self.unaided or any(chunk.legal is None for chunk in chunks) else 0  # else a few rows do
@@ -191,9 +195,8 @@ class Trainer:
             on_legal = None
             if self.unaided and chunk.legal is not None:
                 every = F.linear(rows, head).float().log_softmax(1)
-                on_legal = (
-                    every.gather(1, chunk.legal.clamp(min=0)).masked_fill(chunk.legal < 0, -math.inf).logsumexp(1)
-                )
+                of_legal = every.gather(1, chunk.legal.clamp(min=0))
+                on_legal = of_legal.masked_fill(chunk.legal < 0, -math.inf).logsumexp(1)
             start_logits = start.logits(start_hidden[chunk.nodes], chunk.legal) if self.reference else None
             losses, metrics = loss(self.tokens(chunk, logits, start_logits, on_legal))
             (losses.sum() / count).backward()

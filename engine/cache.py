@@ -5,19 +5,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..model import Attend, Transformer, head_size
+from ..model import Transformer, head_size
 from .prefix import Blocks, Ids, Span, Tree, inputs, places
 
 PREFILL = {"cpu": 1024, "mps": 2048, "cuda": 8192}  # nodes per pass; on a CPU they should stay in its cache
 
 
 class Cache:
-    """Row n of each layer's tensor belongs to node n. It grows to `limit` rows, then forgets."""
+    """Row n of each tensor belongs to node n. It grows to `limit` rows, then forgets."""
 
     def __init__(self, model: Transformer, limit: int) -> None:
         self.model, self.limit, self.tree = model, limit, Tree()
         shape = (1, 2 * model.config.num_key_value_heads, head_size(model.config))  # [node, keys then values, D]
         self.layers = [torch.zeros(shape, dtype=model.dtype, device=model.device) for _ in model.layers]
+        self.lower = self.layers[0].new_zeros(1, model.config.hidden_size)  # what `model.lower` made of the node
         self.computed = 0  # tokens that went through the layers
 
     def add(self, sequences: list[Ids], room: int = 0) -> list[Span]:
@@ -29,14 +30,14 @@ class Cache:
             for ids, (path, _) in zip(sequences, spans, strict=True):
                 old = path[path < before]
                 kept += old[self.tree.add(ids[: len(old)]).start :].tolist()
-            for layer in self.layers:
-                layer[: len(kept)] = layer[kept]
+            for rows in (*self.layers, self.lower):
+                rows[: len(kept)] = rows[kept]
             spans = [self.tree.add(ids) for ids in sequences]
         if len(self.tree) + room > len(self.layers[0]):
             size = max(len(self.tree) + room, min(2 * len(self.layers[0]), self.limit))
             for i, layer in enumerate(self.layers):
-                self.layers[i] = layer.new_empty(size, *layer.shape[1:])
-                self.layers[i][: len(layer)] = layer
+                self.layers[i] = grown(layer, size)
+            self.lower = grown(self.lower, size)
         return spans
 
     def run(self, spans: list[Span]) -> list[Tensor]:
@@ -63,7 +64,17 @@ class Cache:
             return blocks.attend(q, blocks.gather(self.layers[layer].index_copy_(0, nodes, kv)))
 
         self.computed += len(nodes)
-        return self.model(tokens, positions, attend)
+        x = self.model.lower(tokens, positions, attend)
+        self.lower.index_copy_(0, nodes, x)
+        return self.model.upper(x, positions, attend)
+
+    def lower_outputs(self, sequences: list[Ids], starts: list[int]) -> Tensor:
+        """What `model.lower` makes of each sorted sequence, from its start on. A rollout leaves most of it here."""
+        with torch.inference_mode():
+            spans = self.add(sequences)
+            self.run(spans)
+        nodes = np.concatenate([span.path[start:] for span, start in zip(spans, starts, strict=True)])
+        return self.lower.index_select(0, torch.from_numpy(nodes).to(self.model.device))
 
     def last_hidden(self, sequences: list[Ids]) -> Tensor:
         """Hidden states are not kept, so each sequence's last node runs even if it is cached."""
@@ -71,6 +82,12 @@ class Cache:
         spans = [Span(path, min(start, len(path) - 1)) for path, start in self.add(distinct)]
         hidden = dict(zip(distinct, self.run(spans), strict=True))
         return torch.stack([hidden[ids] for ids in sequences])
+
+
+def grown(rows: Tensor, size: int) -> Tensor:
+    more = rows.new_empty(size, *rows.shape[1:])
+    more[: len(rows)] = rows
+    return more
 
 
 class Scratch:
@@ -90,13 +107,20 @@ class Scratch:
         self.slots = places(self.blocks.keys, self.blocks.keys < 0).view(rows, steps, -1)  # [rows, steps, 2 * kv_heads]
         self.blocks.keys.clamp_(min=0)  # a slot is masked until it is written, but must hold a finite number
         self.layers = [self.blocks.gather(layer) for layer in cache.layers]
+        self.lower = cache.lower.new_zeros(rows, steps, cache.lower.shape[1])
         cache.computed += rows * steps
 
-    def attend_at(self, step: Tensor) -> Attend:
-        """Attention for one step, which also writes that step's slots."""
+    def forward(self, tokens: Tensor, positions: Tensor, step: Tensor) -> Tensor:
+        """The hidden states of one step's tokens. It also writes that step's slots."""
         self.blocks.advance(step)
         slots = self.slots.index_select(1, step).flatten()
-        return lambda layer, q, kv: self.blocks.attend(q, self.layers[layer].index_copy_(0, slots, kv.flatten(0, 1)))
+
+        def attend(layer: int, q: Tensor, kv: Tensor) -> Tensor:
+            return self.blocks.attend(q, self.layers[layer].index_copy_(0, slots, kv.flatten(0, 1)))
+
+        x = self.cache.model.lower(tokens, positions, attend)
+        self.lower.index_copy_(1, step, x[:, None])
+        return self.cache.model.upper(x, positions, attend)
 
     def keep(self, sequences: list[Ids]) -> None:
         """Give nodes to what each row has become, and move their keys and values from the slots into the cache."""
@@ -110,3 +134,4 @@ class Scratch:
         source = self.slots.flatten(0, 1)[sources]
         for layer, own in zip(self.cache.layers, self.layers, strict=True):
             layer.index_copy_(0, target, F.embedding(source, own))
+        self.cache.lower.index_copy_(0, target, self.lower.flatten(0, 1)[sources])

@@ -188,7 +188,7 @@ class Sampler:
         tokens, logprobs = torch.zeros_like(dice, dtype=torch.long), torch.zeros_like(dice)
 
         def step() -> None:
-            hidden = model(token, position + t, scratch.attend_at(t))
+            hidden = scratch.forward(token, position + t, t)
             logp, weights = self.sampling.weights(model.logits(hidden))
             sums = weights.cumsum(1)
             pick = torch.searchsorted(sums, dice.index_select(1, t) * sums[:, -1:], right=True)

@@ -28,7 +28,13 @@ def attach(model: Transformer, rank: int, seed: int) -> None:
 
 
 def projections(model: Transformer) -> dict[str, Linear]:
-    return {name: module for name, module in model.layers.named_modules(prefix="layers") if isinstance(module, Linear)}
+    """Those above the frozen layers."""
+    return {
+        name: module
+        for layer in range(model.frozen, len(model.layers))
+        for name, module in model.layers[layer].named_modules(prefix=f"layers.{layer}")
+        if isinstance(module, Linear)
+    }
 
 
 def adapters(model: Transformer) -> dict[str, Linear]:
@@ -39,13 +45,18 @@ def unmerge(model: Transformer, folder: Path) -> None:
     """Take a run's adapter out of its merged weights again, so that the model computes as it did in training."""
     try:
         saved = load_file(folder / "adapter_model.safetensors")
+        model.frozen = min(layers_in(saved))
         for name, module in projections(model).items():
             stems = list(stems_of(name, model))
             down, up = saved[f"{stems[0]}.lora_A.weight"], torch.cat([saved[f"{x}.lora_B.weight"] for x in stems])
             module.weight.detach().addmm_(up, down, alpha=-LORA_SCALE)
             module.adapt(down, up)
-    except (OSError, KeyError, RuntimeError, SafetensorError) as error:
+    except (OSError, KeyError, ValueError, RuntimeError, SafetensorError) as error:
         raise UserError(f"{folder} is damaged ({error}): delete it, and it is rebuilt from state.pt") from error
+
+
+def layers_in(weights: dict[str, Tensor]) -> list[int]:
+    return sorted({int(name.partition(".layers.")[2].partition(".")[0]) for name in weights})
 
 
 def stems_of(name: str, model: Transformer) -> dict[str, slice]:
@@ -83,6 +94,7 @@ def save(weights: dict[str, Tensor], rank: int, source: str, step: int, folder: 
         "r": rank,
         "lora_alpha": LORA_SCALE * rank,
         "target_modules": sorted({name.split(".")[-3] for name in weights}),
+        "layers_to_transform": layers_in(weights),
     }
     folder.mkdir()
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=2))

@@ -233,8 +233,15 @@ def inputs(tree: Tree, spans: list[Span], device: torch.device) -> tuple[Tensor,
     )
 
 
-def run_tree(model: Transformer, tree: Tree, spans: list[Span]) -> Tensor:
-    """The hidden state of every node, with no cache. `spans` are what adding the sequences returned."""
+def run_tree(model: Transformer, tree: Tree, spans: list[Span], lower: Tensor | None = None) -> Tensor:
+    """The hidden state of every node, with no cache. `spans` are what adding the sequences returned.
+
+    `lower` is what the model's frozen layers make of the nodes, if that is known.
+    """
     _, tokens, positions = inputs(tree, spans, model.device)
     blocks = Blocks(spans, model)
-    return model(tokens, positions, lambda _layer, q, kv: blocks.attend(q, blocks.gather(kv)))
+
+    def attend(_layer: int, q: Tensor, kv: Tensor) -> Tensor:
+        return blocks.attend(q, blocks.gather(kv))
+
+    return model(tokens, positions, attend) if lower is None else model.upper(lower, positions, attend)

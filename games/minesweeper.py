@@ -18,7 +18,7 @@ OPPONENTS = {f"{mines}-mines": mines for mines in (3, 4, 5)}
 HELD_OUT = ("4-mines", "5-mines")
 deals = seeds
 
-DEFAULTS = {"groups": 4, "group_size": 4, "minibatch": 64, "lr": 4e-5, "eval_tasks": 96}
+DEFAULTS = {"groups": 4, "group_size": 4, "minibatch": 64, "lr": 4e-5, "frozen": 0.0, "eval_tasks": 96}
 TINY = {"memory": "history", "groups": 32, "minibatch": 400, "steps": 1000, "eval_tasks": 1024}
 # Boards seldom meet again, so an anchor has no baseline; and a steep discount blames a loss on the click that hit.
 TINY |= {"estimator": "reinforce", "returns": "cumulative", "success_only": True, "gamma_step": 0.5}

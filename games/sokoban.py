@@ -23,8 +23,8 @@ RULES = (
 KEY = "# wall, _ floor, @ you, + you on a target, $ box, . target, * box on a target"
 TURNS, SHORTEST, LONGEST = 7, 5, 21
 
-DEFAULTS: dict[str, Any] = {"groups": 2, "group_size": 4, "minibatch": 64, "lr": 4e-5, "stop_at_success": True}
-DEFAULTS |= {"eval_tasks": 32, "eval_temperature": 0.7}
+DEFAULTS: dict[str, Any] = {"groups": 2, "group_size": 4, "minibatch": 64, "lr": 4e-5, "frozen": 0.0}
+DEFAULTS |= {"stop_at_success": True, "eval_tasks": 32, "eval_temperature": 0.7}
 TINY = {"memory": "history", "groups": 32, "minibatch": 400, "steps": 1600, "eval_tasks": 1024}
 TINY |= {
     "returns": "cumulative",

@@ -24,7 +24,7 @@ HELD_OUT = ("mcts-1000", "perfect", "480617253", "715302846", "630852741")
 VALIDATION = ("mcts-30", "417053286", "284617053", "573186420")
 WEIGHTS = {"mcts-100": 7}  # half of the default pool
 
-DEFAULTS = {"groups": 4, "group_size": 8, "minibatch": 128, "lr": 4e-5, "eval_tasks": 64}
+DEFAULTS = {"groups": 4, "group_size": 8, "minibatch": 128, "lr": 4e-5, "frozen": 0.0, "eval_tasks": 64}
 TINY = {"memory": "history", "groups": 8, "group_size": 32, "minibatch": 400, "steps": 500}
 # The entropy bonus keeps near-equal openings in play until the corner is found. That takes exact play in every game,
 # which is learned several times sooner when each is paid its own reward.

@@ -25,7 +25,7 @@ RULES = (
 UNIT = "score"
 TURNS, KEPT, PER_PAGE, TITLE_WORDS = 12, 50, 10, 8
 
-DEFAULTS: dict[str, Any] = {"groups": 3, "group_size": 3, "minibatch": 48, "lr": 4e-5, "steps": 12}
+DEFAULTS: dict[str, Any] = {"groups": 3, "group_size": 3, "minibatch": 48, "lr": 4e-5, "frozen": 0.0, "steps": 12}
 DEFAULTS |= {"stop_at_success": True, "eval_tasks": 32}
 DEFAULTS |= {"returns": "cumulative", "gamma_traj": 0.2, "gamma_step": 0.8, "anchor": "across", "explore": 0.05}
 DEFAULTS |= {"token_budget": 2048}

@@ -92,4 +92,4 @@ class Player:
         memory = [prompter.remembered(n, words(logs, n), words(lessons, n)) for n in range(count)]
         ask = checked_ask(Ask(text, actions, view=view))
         prompt, _ = prompter.prompt(memory[-prompter.play.memory_size :], count, [words([text], 0)], ask)
-        return drive([act(Turn("action", count, prompt), ask, prompter, 0)], trial.policy)[0][1]
+        return drive([act(Turn("action", count, prompt), ask, prompter, 0)], trial.policy)[0][0].action

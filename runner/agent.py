@@ -15,6 +15,7 @@ from ..advantage import Stats
 from ..config import Play, Settings
 from ..engine import chat, distributed, files, hardware, lora
 from ..engine.backward import Reference, Trainer
+from ..engine.cache import Cache
 from ..engine.generate import Sampler, Sampling
 from ..envs import Game
 from ..errors import if_out_of_memory, require
@@ -45,16 +46,22 @@ class Learner:
     settings: Settings
     stats: Stats = field(default_factory=dict)
     snapshots: list[dict[str, torch.Tensor]] = field(default_factory=list)  # for the opponent `self`, newest first
+    rollout: Cache | None = None  # passed from a step's sampler to its trainer, if there are frozen layers
 
     def prompter(self, game: Game) -> prompts.Prompter:
         return self.agent.prompter(game, self.settings.play)
 
     def sampler(self) -> Sampler:
-        return Sampler(self.agent.model, Sampling(**vars(self.settings.sampling)), self.settings.hardware.cache_tokens)
+        net = self.agent.model
+        sampler = Sampler(net, Sampling(**vars(self.settings.sampling)), self.settings.hardware.cache_tokens)
+        self.rollout = sampler.cache if net.frozen else None
+        return sampler
 
     def trainer(self) -> Trainer:
         budget, unaided = token_budget(self.agent.model, self.settings.hardware), bool(self.settings.terms.unaided)
-        return Trainer(self.agent.model, Sampling(**vars(self.settings.sampling)), budget, self.reference, unaided)
+        sampling = Sampling(**vars(self.settings.sampling))
+        rollout, self.rollout = self.rollout, None
+        return Trainer(self.agent.model, sampling, budget, self.reference, unaided, rollout)
 
     # A checkpoint needs these four, which a team of learners has too.
 
@@ -124,10 +131,11 @@ def make_learner(agent: Agent, settings: Settings) -> Learner:
     reference: Reference | None = None
     with if_out_of_memory(fewer_weights(settings)):
         net.recompute = settings.hardware.recompute
+        net.freeze(settings.update.frozen)
         if settings.update.lora:
             lora.attach(net, settings.update.lora, settings.run.seed)
-        else:
-            net.float()
+        for weight in trained(net).values():
+            weight.data = weight.data.float()
         if settings.hardware.shard:
             distributed.shard(net)
         net.to(net.device)

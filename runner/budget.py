@@ -16,9 +16,15 @@ def phases(net: Transformer, settings: Settings, processes: int) -> dict[str, Pa
     """What one process holds in each half of a step. `net` need not have its weights."""
     c, size, smaller = net.config, net.dtype.itemsize, fewer_weights(settings)
     total, layers = (sum(p.numel() for p in part.parameters()) for part in (net, net.layers))
-    held = total - layers + layers // (processes if settings.hardware.shard else 1)
-    adapters = settings.update.lora * sum(sum(p.shape) for p in net.layers.parameters() if p.ndim == 2)
-    trained, frozen = (adapters, held) if settings.update.lora else (held, 0)
+    shards = processes if settings.hardware.shard else 1
+    held = total - layers + layers // shards
+    lower = int(settings.update.frozen * len(net.layers))
+    upper = list(net.layers[lower:].parameters())
+    if settings.update.lora:
+        trained, frozen = settings.update.lora * sum(sum(p.shape) for p in upper if p.ndim == 2), held
+    else:
+        trained = sum(p.numel() for p in upper) // shards if lower else held
+        frozen = held - trained
     always = {
         "weights and optimiser": (12 * trained * settings.team.learners + size * frozen, smaller),
         "the KL's reference": (size * total if settings.needs_reference and not settings.update.lora else 0, smaller),
@@ -39,6 +45,7 @@ def phases(net: Transformer, settings: Settings, processes: int) -> dict[str, Pa
             "lower --cache-tokens",
         ),
     }
+    update |= generation if lower else {}  # the update reads the frozen layers' outputs from the sampler's cache
     return {"the update": always | update, "generation": always | generation}
 
 
@@ -55,7 +62,7 @@ def activation_bytes(model: Transformer, machine: Hardware) -> int:
     """What a token holds from the forward pass until the backward."""
     c, size = model.config, model.dtype.itemsize
     per_layer = (8 * c.hidden_size + 4 * c.intermediate_size) * size
-    return per_layer + c.num_hidden_layers * (c.hidden_size * size if machine.recompute else per_layer)
+    return per_layer + (c.num_hidden_layers - model.frozen) * (c.hidden_size * size if machine.recompute else per_layer)
 
 
 def token_budget(model: Transformer, machine: Hardware) -> int:

@@ -30,8 +30,8 @@ def start(settings: Settings, game: Game) -> tuple[Agent, Inputs]:
     now, then = inputs.of_game(settings, game), recorded_as_moved(settings)
     inputs.check_unchanged(run, then, now)
 
-    # A resumed run needs its starting model only as the base of adapters or of the KL, or to rebuild model/.
-    uses_base = settings.update.lora or settings.needs_reference
+    # A resumed run needs its starting model only for adapters, the KL or a rehearsal, or to rebuild model/.
+    uses_base = settings.update.lora or settings.needs_reference or settings.update.rehearse
     from_own = run and (run / "state.pt").exists() and runs.has_model(run) and not uses_base
     agent = agents.load(f"{run}/model" if from_own else source, game, settings, training=True)
     if then.get("--model", {}).get("source", source) != source:  # it has moved

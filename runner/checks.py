@@ -37,14 +37,14 @@ def check_ranges(values: Values) -> None:
     cli.check_range(values, "reflection_tokens reply_tokens prompt_tokens dual_clip", 1)
     cli.check_range(values, "top_k invalid_cost length_cost lr weight_decay warmup_steps", 0)
     cli.check_range(values, "explore unaided entropy kl reflection_weight minibatch eval_temperature eval_top_k", 0)
-    cli.check_range(values, "token_budget switch_at save_minutes", 0)
+    cli.check_range(values, "token_budget switch_at save_minutes rehearse", 0)
     cli.check_range(values, " ".join(cli.names(config.Terms)), -math.inf, above=True)
     cli.check_range(values, "seed", 0, 2**63)
     cli.check_range(values, "gamma_step gamma_traj lr_floor explore_floor", 0, 1)
     cli.check_range(values, "temperature reward_scale grad_norm clip weights stakes", 0, above=True)
     cli.check_range(values, "top_p eval_top_p", 0, 1, above=True)
     cli.check_range(values, "select_share", 0, 0.5)
-    cli.check_range(values, "betas", 0, 0.99999)
+    cli.check_range(values, "betas frozen", 0, 0.99999)
     require(values["switch_at"] != 1, "--switch-at 1 would switch before any play: give 2 or more, or 0 for never")
     # Far above real use. Past these, a slip of the finger would fill the memory in silence.
     cli.check_range(values, "steps", 0, 10**9)
@@ -109,6 +109,9 @@ def check_training(settings: Settings, changed: set[str], on: set[str]) -> None:
         "snapshot_every" in changed and not snapshots, "--snapshot-every", "a pool with no `self`", "add --join self"
     )
     refuse(snapshots and shard, "the opponent `self`", "--shard", "snapshots are not sharded")
+    if settings.update.rehearse:
+        refuse(settings.play.style != "think", "--rehearse", "--style choose", "add --style think")
+        refuse(opponents.rivals(game, tasks), "--rehearse", "a model in --opponents or --join", "it cannot be replayed")
     if settings.team.learners > 1:
         refuse(shard, "--learners", "--shard", "learners are not sharded")
         enough = len(opponents.validation(game, tasks)) > bool(tasks.switch_at)

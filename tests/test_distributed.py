@@ -26,7 +26,9 @@ def torchrun(*flags):
     return done.stdout
 
 
-@pytest.mark.parametrize("flags", [[], ["--shard"], ["--shard", "--lora", "2", "--recompute"]])
+@pytest.mark.parametrize(
+    "flags", [[], ["--shard"], ["--shard", "--lora", "2", "--recompute"], ["--shard", "--frozen", "0.5"]]
+)
 def test_two_processes_get_the_gradient_of_one(call, tmp_path, flags):
     call(train, *UNEVEN, *flags[1:], "--steps", 1, "--out", "one")
     assert torchrun(*UNEVEN, *flags, "--steps", 1, "--out", tmp_path / "two").count("The run is in") == 1

@@ -79,6 +79,8 @@ def test_the_run_folder(call, tmp_path):
         ["--learners", 3, "--select-every", 2, "--memory", "history"],
         ["--learners", 2, "--select-every", 2, "--lora", 2, "--kl", 0.1, "--episodes", 2],
         ["--pop-size", 1, "--join", "self", "self-2", "--snapshot-every", 2, "--eval-tasks", 8],
+        ["--frozen", 0.5, "--dtype", "bf16", "--minibatch", 40, "--episodes", 2],
+        ["--style", "think", "--rehearse", 4, "--episodes", 1],
         ["--no-quote", "--switch-at", 2, "--episodes", 2, "--no-test-reflections"],
     ],
 )
