@@ -174,12 +174,14 @@ class Credit:
 class Update:
     """The policy gradient and the optimiser (loss.py)."""
 
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    """For the layers' matrices. The other weights always take AdamW."""
     lr: float = 8e-5
-    """AdamW's peak learning rate."""
+    """The peak learning rate."""
     betas: tuple[float, float] = (0.8, 0.99)
-    """AdamW's."""
+    """AdamW's. The first is Muon's momentum too."""
     weight_decay: float = 0.0
-    """AdamW's."""
+    """Decoupled, as in AdamW."""
     grad_norm: float = 1.0
     """The gradient is clipped to this length."""
     warmup_steps: int = 0
@@ -213,7 +215,7 @@ class Terms:
     explore: float = 0.1
     """The first exploration budget: the weight of KL(uniform, policy) over legal actions, or the top two tokens."""
     unaided: float = 0.01
-    """The weight of moving probability onto the legal tokens, so that the saved model plays with no constraint."""
+    """Moves probability onto the legal tokens in the run's second half, so that the saved model needs no constraint."""
     entropy: float = 0.0
     """The weight of an entropy bonus on every trained token."""
     kl: float = 0.0
@@ -324,8 +326,8 @@ INCIDENTAL = {*(each.name for each in fields(Hardware)), "save_minutes", "tensor
 # Recipes: defaults that suit a size of model or a way of playing. A game's own, in its file, go over these.
 WIDTHS = {"tiny": 64, Run.model: 576}
 # A model as small as the default is meant for a CPU. Its top layers alone learn as well, and far sooner.
-SMALL = {"frozen": 0.8}
-FROZEN = {"lr": 3e-4}  # fewer weights need larger steps
+SMALL = {"frozen": 0.8, "steps": 60, "group_size": 6, "explore": 0.08, "explore_floor": 0.3}
+FROZEN = {"lr": 2.5e-4}  # fewer weights need larger steps
 TINY = {"steps": 130, "lr": 1e-3, "unaided": 0.0, "token_budget": 16384, "dtype": "fp32"}
 THINK = {"groups": 8, "group_size": 8, "minibatch": 64, "explore": 0.15, "reflection_weight": 1.0, "eval_tasks": 96}
 THINK |= {"lr": 4e-5, "unaided": 0.0}
@@ -376,6 +378,7 @@ PAPER = {
     "rescale": False,
     "length_cost": 2.0,
     "frozen": 0.0,
+    "optimizer": "adamw",
     "lr": 1e-6,
     "lr_floor": 1.0,
     "betas": (0.9, 0.999),

@@ -97,12 +97,14 @@ def token_losses(t: Tokens, turns: list[Turn], settings: Update, terms: Terms) -
     return loss * torch.where(facts.in_reflection, settings.reflection_weight, 1.0), metrics
 
 
-def schedule(step: int, settings: Update, terms: Terms) -> tuple[float, float]:
-    """The learning rate and the exploration budget of a step."""
+def schedule(step: int, settings: Update, terms: Terms) -> tuple[float, Terms]:
+    """The learning rate and the terms' weights at a step."""
     left = max(0.0, 1 - step / settings.decay_steps)
     warm = min(1.0, (step + 1) / (settings.warmup_steps + 1))
     lr = settings.lr * warm * max(settings.lr_floor, min(1.0, 2 * left))
-    return lr, terms.explore * max(settings.explore_floor, left)
+    explore = terms.explore * max(settings.explore_floor, left)
+    unaided = terms.unaided if left <= 0.5 else 0.0  # it needs the whole head, and only the saved model needs it
+    return lr, replace(terms, explore=explore, unaided=unaided)
 
 
 def update(
@@ -114,8 +116,8 @@ def update(
     objective: Callable = token_losses,
 ) -> dict[str, float]:
     """An optimiser step on each minibatch of the turns. Returns metrics."""
-    lr, explore = schedule(step, settings.update, settings.terms)
-    terms = replace(settings.terms, explore=explore)
+    lr, terms = schedule(step, settings.update, settings.terms)
+    trainer = replace(trainer, unaided=bool(terms.unaided))
     for group in optimizer.param_groups:
         group["lr"] = lr
 
@@ -134,4 +136,4 @@ def update(
 
     means = {name: sums[name] / max(1, sums["trained"]) for name in ("loss", "kl", "logprob_gap", "clipped")}
     totals = {"update_tokens": sums["computed"], "skipped_updates": len(batches) - len(norms)}
-    return means | totals | {"grad_norm": max(norms, default=0.0), "lr": lr, "explore": explore}
+    return means | totals | {"grad_norm": max(norms, default=0.0), "lr": lr, "explore": terms.explore}

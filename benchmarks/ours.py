@@ -70,7 +70,7 @@ def steps(job: Job) -> Job:
     del rows[: len(warm_up)], played[: len(warm_up)], scored[: len(warm_up)]
 
     # Forward and backward take 6 operations per weight and token. Attention is not counted.
-    layers, head = sum(p.numel() for p in net.layers.parameters()), net.vocab * net.config.hidden_size
+    layers, head = sum(p.numel() for p in net.layers[net.frozen :].parameters()), net.vocab * net.config.hidden_size
     rate = matmul_rate(net)
     shares = [
         6 * (layers * row["update_tokens"] + head * nodes) / (row["seconds"] - row["rollout_seconds"]) / rate
@@ -82,7 +82,7 @@ def steps(job: Job) -> Job:
         "tokens": median(row["rollout_tokens"] + row["update_tokens"] for row in rows),
         "update_share_of_matmul_rate": median(shares),
         "matmul_gflops": rate / 1e9,
-        "work": describe(net) | {"steps": played, "group_size": args.tasks.group_size},
+        "work": describe(net) | {"steps": played, "group_size": args.tasks.group_size, "frozen": net.frozen},
     }
 
 

@@ -1,8 +1,8 @@
 """TRL's GRPOTrainer on the meta-episodes that ours played, through `rollout_func`.
 
 It generates every turn and then trains on the recorded tokens, so both sides do the same work, and
-it pays nothing for the game. Where prompts only grow, it keeps one cache across turns and trains
-one packed row per meta-episode. Otherwise a turn is a row.
+it pays nothing for the game. For as long as prompts only grow, it keeps one cache across turns and
+trains them as one packed row. In the think style a turn is a row. It freezes the layers that we do.
 """
 
 import random
@@ -69,6 +69,18 @@ def play_by_turns(model: Any, metas: list[list[Turn]]) -> None:
         )
 
 
+def growing(turns: list[Turn]) -> list[list[Turn]]:
+    """A meta-episode's turns, in runs where each prompt goes on from the reply before."""
+    runs: list[list[Turn]] = []
+    so_far: list[int] = []
+    for turn in turns:
+        if not runs or turn[0][: len(so_far)] != so_far:
+            runs.append([])
+        runs[-1].append(turn)
+        so_far = turn[0] + turn[1]
+    return runs
+
+
 def as_row(turns: list[Turn]) -> tuple[list[int], list[int], list[int]]:
     """A prompt, a completion that holds all the turns, and the mask of the model's own tokens."""
     whole, start = turns[-1][0] + turns[-1][1], len(turns[0][0])
@@ -79,6 +91,9 @@ def as_row(turns: list[Turn]) -> tuple[list[int], list[int], list[int]]:
 def measure(job: Job) -> Job:
     packed = job["row"].startswith("step-short")
     model, sampler = load(job, "float32"), load(job)  # fp32 master weights, and a fast copy to generate with
+    if job["frozen"]:
+        for part in (model.model.embed_tokens, *model.model.layers[: job["frozen"]], model.lm_head):
+            part.requires_grad_(False)
     counts: list[int] = []
     for each in (model, sampler):
         count_tokens(each.get_input_embeddings(), counts)
@@ -86,7 +101,8 @@ def measure(job: Job) -> Job:
     rollouts, seconds, tokens = [], [], []
 
     def one_step(metas: list[list[Turn]]) -> None:
-        rows = [as_row(turns) for turns in metas] if packed else [as_row([turn]) for turns in metas for turn in turns]
+        runs = [run for turns in metas for run in growing(turns)]
+        rows = [as_row(run) for run in runs]
         size = max(2, TOKENS_PER_PASS[job["device"]] * len(rows) // sum(len(p) + len(c) for p, c, _ in rows) // 2 * 2)
         size = min(size, len(rows) // 2 * 2)
         rows = rows[: len(rows) // size * size]  # TRL needs whole batches, so it is spared the odd rows
@@ -95,7 +111,10 @@ def measure(job: Job) -> Job:
             start = now()
             sampler.load_state_dict(model.state_dict())
             with torch.inference_mode():
-                (play_packed if packed else play_by_turns)(sampler, metas)
+                if packed:
+                    play_packed(sampler, runs)
+                else:
+                    play_by_turns(sampler, metas)
             rollouts.append(now() - start)
             prompts, completions, masks = map(list, zip(*rows, strict=True))
             return {"prompt_ids": prompts, "completion_ids": completions, "env_mask": masks, "logprobs": None}

@@ -73,9 +73,10 @@ def forks(choices: tuple[Ids, ...], ids: Ids, least: int) -> list[tuple[int, Ids
     return [(i, legal) for i, legal in steps if len(legal) >= least]
 
 
-def context(example: Example) -> Ids:
-    """The tokens that the layers must see in order to score a reply."""
-    return example.prompt + example.reply.ids[:-1]
+def context(example: Example, forced_too: bool = False) -> Ids:
+    """What the layers must see in order to score a reply: all that comes before its last trained token."""
+    trained = decisions(example, forced_too)
+    return example.prompt + example.reply.ids[: trained[-1][0] if trained else 0]
 
 
 def minibatches(examples: list[E], size: int, rng: random.Random) -> list[list[E]]:
@@ -101,7 +102,7 @@ def lay_out(examples: dict[int, Example], model: Transformer, unaided: bool) -> 
     tree, spans = Tree(), []
     at: dict[tuple[int, Ids], list[tuple[int, float, int]]] = {}  # by node and legal tokens: column, sampled, example
     for number, example in examples.items():
-        span = tree.add(context(example))
+        span = tree.add(context(example, unaided))
         if span.start < len(span.path):
             spans.append(span)
         nodes = span.path[len(example.prompt) - 1 :].tolist()
@@ -148,8 +149,9 @@ class Trainer:
     def backward(self, examples: Sequence[Example], loss: Loss) -> Counter[str]:
         """Leave the gradient of the mean loss per token in the model, however the work is split. Returns sums."""
         count = max(1, sum(len(decisions(example)) for example in examples))
-        order = sorted(range(len(examples)), key=lambda i: context(examples[i]))
-        parts = [order[part] for part in subtrees([context(examples[i]) for i in order], self.token_budget)]
+        contexts = [context(example, self.unaided) for example in examples]
+        order = sorted(range(len(examples)), key=contexts.__getitem__)
+        parts = [order[part] for part in subtrees([contexts[i] for i in order], self.token_budget)]
         sums: Counter[str] = Counter()
         with if_out_of_memory("lower --token-budget, or add --recompute or --lora 16"):
             for part in distributed.share_evenly(parts):

@@ -98,7 +98,7 @@ def is_sharded(tensor: Tensor) -> bool:
 
 
 def like(value: Tensor, parameter: Tensor) -> Tensor:
-    """A whole tensor from a checkpoint, placed and sharded as `parameter` is."""
+    """A whole tensor, placed and sharded as `parameter` is."""
     if not is_sharded(parameter):
         return value.to(parameter.device, copy=True)
     from torch.distributed.tensor import DTensor, distribute_tensor

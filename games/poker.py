@@ -26,6 +26,7 @@ HANDS = tuple(permutations(range(3), 2))  # the agent's card, the opponent's
 DEALS = len(HANDS)
 # All pay in the same chips. Rescaled, a chip against one who always folds would outweigh two against a bluffer.
 DEFAULTS = {"rescale": False}
+TINY = {"optimizer": "muon", "steps": 70}
 # With fresh deals the signal is faint, so the tiny model takes larger batches and smaller steps.
 TINY_FRESH: dict[str, object] = {"groups": 192, "minibatch": 400, "gamma_step": 1.0, "explore": 0.15}
 TINY_FRESH |= {"explore_floor": 0.15, "lr": 7e-4, "lr_floor": 0.1, "betas": (0.9, 0.99), "steps": 250}

@@ -17,6 +17,7 @@ from ..engine import chat, distributed, files, hardware, lora
 from ..engine.backward import Reference, Trainer
 from ..engine.cache import Cache
 from ..engine.generate import Sampler, Sampling
+from ..engine.muon import Muon
 from ..envs import Game
 from ..errors import if_out_of_memory, require
 from ..rollout import Group
@@ -58,10 +59,10 @@ class Learner:
         return sampler
 
     def trainer(self) -> Trainer:
-        budget, unaided = token_budget(self.agent.model, self.settings.hardware), bool(self.settings.terms.unaided)
+        budget = token_budget(self.agent.model, self.settings.hardware)
         sampling = Sampling(**vars(self.settings.sampling))
         rollout, self.rollout = self.rollout, None
-        return Trainer(self.agent.model, sampling, budget, self.reference, unaided, rollout)
+        return Trainer(self.agent.model, sampling, budget, self.reference, rollout=rollout)
 
     # A checkpoint needs these four, which a team of learners has too.
 
@@ -149,7 +150,9 @@ def make_optimizer(net: model.Transformer, settings: Settings) -> torch.optim.Op
     # A fused kernel takes sharded tensors or whole ones, not both.
     kinds = [[p for p in trained(net).values() if distributed.is_sharded(p) == sharded] for sharded in (False, True)]
     groups, update = [{"params": params} for params in kinds if params], settings.update
-    return torch.optim.AdamW(groups, update.lr, update.betas, weight_decay=update.weight_decay, fused=True)
+    matrices = [p for p in net.layers.parameters() if p.requires_grad and p.ndim == 2]
+    optimizer: Any = partial(Muon, matrices) if update.optimizer == "muon" else torch.optim.AdamW
+    return optimizer(groups, update.lr, update.betas, weight_decay=update.weight_decay, fused=True)
 
 
 def trained(net: model.Transformer) -> dict[str, torch.nn.Parameter]:

@@ -28,7 +28,7 @@ def test_the_rollouts_outputs_give_the_gradient_of_a_whole_pass(tmp_path, extra)
         if reuse and "cache_tokens" in extra:
             assert sampler.cache.computed > before  # what it had forgotten
         elif reuse:
-            assert sampler.cache.computed - before < before / 4  # the forced ends of quotes
+            assert sampler.cache.computed == before
     assert any(gradient.any() for gradient in gradients[0].values())
     torch.testing.assert_close(*gradients, atol=1e-6, rtol=1e-3)
 

@@ -10,7 +10,7 @@ from test_generate import branching_prompts
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from nanomage import errors, loss
-from nanomage.engine import backward, files
+from nanomage.engine import backward, files, muon
 from nanomage.engine.generate import Reply, Request, Sampler, Sampling
 from nanomage.rollout import Turn
 from nanomage.runner import agent as agents
@@ -242,3 +242,22 @@ def test_the_full_logit_matrix_is_never_held(tmp_path):
 def test_running_out_of_memory_names_the_flag():
     with pytest.raises(errors.UserError, match="--token-budget"), errors.if_out_of_memory("lower --token-budget"):
         torch.empty(2**60, dtype=torch.uint8)
+
+
+def test_muon_steps_as_pytorchs_does():
+    torch.manual_seed(0)
+    ours = [torch.nn.Parameter(torch.randn(shape)) for shape in [(24, 8), (8, 16), (8,)]]
+    start, theirs = ([torch.nn.Parameter(p.detach().clone()) for p in ours] for _ in range(2))
+    optimizers = [
+        muon.Muon(ours[:2], ours, 0.01, (0.8, 0.99), weight_decay=0.0),
+        torch.optim.Muon(theirs[:2], 0.01 * muon.STEP / 0.2, 0.0, 0.8, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(theirs[2:], 0.01, (0.8, 0.99), weight_decay=0.0),
+    ]
+    for _ in range(3):
+        for a, b in zip(ours, theirs, strict=True):
+            a.grad = torch.randn_like(a)
+            b.grad = a.grad.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    for a, b, before in zip(ours, theirs, start, strict=True):
+        assert (a - b).norm() < 0.05 * (b - before).norm()  # theirs is in bf16
