@@ -442,7 +442,7 @@ def recipe(now: Settings, game: Values) -> list[Values]:
         (now.team.learners > 1 and not tiny, {"lora": 16}),
         (True, game.get("DEFAULTS", {})),
         (tiny, game.get("TINY", {})),
-        (tiny and now.play.deal == "fresh", game.get("TINY_FRESH", {})),
+        (tiny and now.play.deal != "replay", game.get("TINY_FRESH", {})),
         (bool(now.tasks.stakes) or now.credit.norm == "global", {"rescale": True}),  # or they would do nothing
     ]
     return [values for applies, values in parts if applies]

@@ -83,7 +83,8 @@ class Prompter:
     def __init__(self, chat: Chat, rules: str, play: Play, context: int) -> None:
         self.chat, self.rules, self.play, self.context = chat, rules, play, context
         self.think, self.reflects = play.style == "think", writes_reflections(play.memory)
-        self.quoting = play.quote and not play.form and not self.think
+        self.repeats = not self.think and not play.form and play.label != LESSON  # a part of its episode, that is
+        self.quoting = self.repeats and play.quote
         self.keep, self.needs = memory_mode(play.memory)
         self.label = chat.encode(LESSON if self.think else play.label)
         self.head = chat.opening(rules + "\n") if self.think else chat.opening(rules) + chat.after

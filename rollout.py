@@ -99,8 +99,8 @@ def meta_episode(game: Game, meta: MetaEpisode, prompter: Prompter, seeds: Seeds
             break
 
         if prompter.reflects and not lessons_given:
-            # A quote is chosen from its episode alone, so all who played alike share that part of the tree.
-            prompt, dropped = prompter.prompt([] if prompter.quoting else memory, n, with_boards, None)
+            # What is to be repeated comes from its episode alone, so all who played alike share that part of the tree.
+            prompt, dropped = prompter.prompt([] if prompter.repeats else memory, n, with_boards, None)
             turn = Turn("reflection", n, prompt, dropped=dropped)
             turns, lesson = yield from reflect(turn, game, meta.logs[n], prompter, seeds.reflections + n)
             meta.turns += turns

@@ -14,23 +14,9 @@ from nanomage import advantage, loss, population, rollout
 from nanomage.engine import backward
 from nanomage.runner import agent, flags, loading
 
-FLAGS = {
-    "model": "tiny",
-    "memory": "both",
-    "form": True,
-    "groups": 1,
-    "group_size": 2,
-    "seat": "first",
-    "opponents": ("intermediate",),
-}
-FLAGS |= {
-    "returns": "paper",
-    "explore": 0.0,
-    "unaided": 0.0,
-    "reflection_weight": 0.02,
-    "rescale": False,
-    "device": "cpu",
-}
+FLAGS: dict[str, object] = {"model": "tiny", "device": "cpu", "memory": "both", "form": True, "returns": "paper"}
+FLAGS |= {"groups": 1, "group_size": 2, "seat": "first", "opponents": ("intermediate",)}
+FLAGS |= {"explore": 0.0, "reflection_weight": 0.02}
 SEED = 14  # one on which the two meta-episodes differ
 
 

@@ -207,7 +207,7 @@ def test_a_step_that_is_not_finite_is_not_applied():
 
 def test_the_step_is_adamw_on_the_clipped_gradient():
     (ours, _, args), (plain, _, _) = (
-        tiny_agent(grad_norm=0.01, minibatch=0, warmup_steps=0, explore=0.0) for _ in "ab"
+        tiny_agent(grad_norm=0.01, minibatch=0, warmup_steps=0, explore=0.0, optimizer="adamw") for _ in "ab"
     )
     optimizers = (
         agents.make_optimizer(ours.model, args),

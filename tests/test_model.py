@@ -158,7 +158,8 @@ def test_lora_with_its_adapters_off_is_the_starting_model():
 
 def test_a_bf16_checkpoint_moves_at_a_small_learning_rate(tmp_path, call):
     before = random_hf(tmp_path / "base", stored=torch.bfloat16).model.layers[0].mlp.up_proj.weight
-    call(train, "--model", "base", "--lr", 1e-6, "--steps", 1, "--groups", 4, "--dtype", "bf16", "--out", "run")
+    flags = ["--optimizer", "adamw", "--lr", 1e-6, "--steps", 1, "--groups", 4, "--dtype", "bf16"]
+    call(train, "--model", "base", *flags, "--out", "run")
     after = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run/model").model.layers[0].mlp.up_proj.weight
     assert (after != before).float().mean() > 0.9
     assert (after - before).abs().max() < 2e-6

@@ -34,9 +34,9 @@ def contents(folder):
 
 
 def test_the_tiny_model_learns_to_adapt(call, tmp_path):
-    printed = call(train, "--model", "tiny", "--steps", 70, "--device", "cpu")
+    printed = call(train, "--model", "tiny", "--steps", 40, "--device", "cpu")
     assert printed.count("\nagainst ") == 2 and printed.count("   reflection: ") == 4
-    assert "At step 0" in printed and "At step 70" in printed and "runs/poker-1" in printed
+    assert "At step 0" in printed and "At step 40" in printed and "runs/poker-1" in printed
     report = json.loads((tmp_path / "runs/poker-1/eval.json").read_text())
     assert report["exact"] and report["reward_by_episode"][-1] > 0.4 > report["yardsticks"]["memoryless"]
     assert report["true_reflections"] == 1
