@@ -215,7 +215,7 @@ class Terms:
     explore: float = 0.1
     """The first exploration budget: the weight of KL(uniform, policy) over legal actions, or the top two tokens."""
     unaided: float = 0.01
-    """Moves probability onto the legal tokens in the run's second half, so that the saved model needs no constraint."""
+    """Moves probability onto the legal tokens, late in the run, so that the saved model plays with no constraint."""
     entropy: float = 0.0
     """The weight of an entropy bonus on every trained token."""
     kl: float = 0.0
@@ -326,14 +326,14 @@ INCIDENTAL = {*(each.name for each in fields(Hardware)), "save_minutes", "tensor
 # Recipes: defaults that suit a size of model or a way of playing. A game's own, in its file, go over these.
 WIDTHS = {"tiny": 64, Run.model: 576}
 # A model as small as the default is meant for a CPU. Its top layers alone learn as well, and far sooner.
-SMALL = {"frozen": 0.8, "steps": 60, "group_size": 6, "explore": 0.08, "explore_floor": 0.3}
+SMALL = {"frozen": 0.8, "steps": 64, "decay_steps": 60, "group_size": 6, "explore": 0.08, "explore_floor": 0.3}
 FROZEN = {"lr": 2.5e-4}  # fewer weights need larger steps
 TINY = {"steps": 130, "lr": 1e-3, "unaided": 0.0, "token_budget": 16384, "dtype": "fp32"}
 THINK = {"groups": 8, "group_size": 8, "minibatch": 64, "explore": 0.15, "reflection_weight": 1.0, "eval_tasks": 96}
 THINK |= {"lr": 4e-5, "unaided": 0.0}
 # Rehearsed replies are short. Exploring each of their tokens would undo the tags.
 REHEARSED = {"groups": 96, "group_size": 2, "minibatch": 100, "explore": 0.0, "lr": 3e-5}
-REHEARSED |= {"reply_tokens": 32, "eval_tasks": 4096}
+REHEARSED |= {"steps": 16, "decay_steps": 16, "reply_tokens": 32, "eval_tasks": 4096}
 # A reasoning model thinks at length, and repeats itself without end if it is greedy.
 THINKING = {
     "reply_tokens": 4096,

@@ -24,6 +24,7 @@ from .errors import function_for
 from .rollout import Turn
 
 QUOTE_EXPLORE = 0.1  # a reflection's share of the exploration budget, since each new quote is a new branch to compute
+SETTLED_UNAIDED = 20  # how much more that term weighs once the schedules end, and it has no learning to disturb
 
 
 class Facts(NamedTuple):
@@ -103,7 +104,12 @@ def schedule(step: int, settings: Update, terms: Terms) -> tuple[float, Terms]:
     warm = min(1.0, (step + 1) / (settings.warmup_steps + 1))
     lr = settings.lr * warm * max(settings.lr_floor, min(1.0, 2 * left))
     explore = terms.explore * max(settings.explore_floor, left)
-    unaided = terms.unaided if left <= 0.5 else 0.0  # it needs the whole head, and only the saved model needs it
+    if left > 0.5:
+        unaided = 0.0  # it takes the whole head, and only the saved model needs it
+    elif left > 0:
+        unaided = terms.unaided
+    else:
+        unaided = terms.unaided * SETTLED_UNAIDED
     return lr, replace(terms, explore=explore, unaided=unaided)
 
 

@@ -261,3 +261,9 @@ def test_muon_steps_as_pytorchs_does():
             optimizer.step()
     for a, b, before in zip(ours, theirs, start, strict=True):
         assert (a - b).norm() < 0.05 * (b - before).norm()  # theirs is in bf16
+
+
+def test_the_unaided_term_comes_late_and_grows_once_the_rest_has_settled():
+    args = settings(steps=12, decay_steps=10, unaided=0.01)
+    weights = [loss.schedule(step, args.update, args.terms)[1].unaided for step in range(12)]
+    assert weights == [0] * 5 + [0.01] * 5 + [0.2] * 2
