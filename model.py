@@ -122,12 +122,13 @@ class Transformer(nn.Module):
 
     def lower(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """The embedding and the frozen layers. What they compute for a rollout still holds in the update."""
-        return self.through(self.layers[: self.frozen], self.rows(self.embed_tokens.weight, tokens), positions, attend)
+        x = self.rows(self.embed_tokens.weight, tokens)
+        return self.through(list(self.layers)[: self.frozen], x, positions, attend) if self.frozen else x
 
     def upper(self, x: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        return self.norm(self.through(self.layers[self.frozen :], x, positions, attend))
+        return self.norm(self.through(list(self.layers)[self.frozen :], x, positions, attend))
 
-    def through(self, layers: nn.ModuleList, x: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    def through(self, layers: list[nn.Module], x: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         angles = positions[:, None, None] * self.frequencies  # [N, 1, D / 2]
         cos = torch.cat([angles.cos(), angles.cos()], -1).to(self.dtype)
         sin = torch.cat([-angles.sin(), angles.sin()], -1).to(self.dtype)
@@ -175,7 +176,8 @@ class Transformer(nn.Module):
         for name, module in self.named_modules():
             if isinstance(module, Linear) and module.adapted:
                 copy.get_submodule(name).adapt(fixed(f"{name}.down"), fixed(f"{name}.up"))  # type: ignore[operator]
-        copy.requires_grad_(False).frozen = self.frozen
+        copy.requires_grad_(False)
+        copy.frozen = self.frozen
         # oneDNN lays a weight out anew on each call, which for a few rows costs more than the product.
         if self.device.type == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX"):
             for module in copy.modules():

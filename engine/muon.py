@@ -38,8 +38,9 @@ class Muon(torch.optim.AdamW):
         lr, (beta, _), decay = (self.param_groups[0][name] for name in ("lr", "betas", "weight_decay"))
         for weight in self.matrices:
             assert weight.grad is not None
-            momentum = self.state[weight].setdefault("exp_avg", torch.zeros_like(weight))
-            momentum.lerp_(weight.grad, 1 - beta)
+            if not self.state[weight]:
+                self.state[weight]["exp_avg"] = torch.zeros_like(weight)
+            momentum = self.state[weight]["exp_avg"].lerp_(weight.grad, 1 - beta)
             direction = orthogonal(whole(weight.grad.lerp(momentum, beta)))  # Nesterov's look ahead
             weight.mul_(1 - lr * decay)
             weight.sub_(like(direction, weight), alpha=lr * STEP * max(weight.shape) ** 0.5)
