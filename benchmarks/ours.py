@@ -21,6 +21,7 @@ STEPS: dict[str, dict[str, Any]] = {
     "step-short": {},
     "step-long": {"style": "think", "memory": "both", "episodes": 2, "groups": 2, "group_size": 8, "entropy": 0.001},
 }
+TOY = {"groups": 2, "group_size": 2, "reply_tokens": 8}
 
 
 def describe(net: Transformer) -> Job:
@@ -43,7 +44,7 @@ def matmul_rate(net: Transformer) -> float:
 
 
 def steps(job: Job) -> Job:
-    args = flags.for_new_run({"model": job["model"]} | STEPS[job["row"]]).settings
+    args = flags.for_new_run({"model": job["model"]} | STEPS[job["row"]] | (TOY if job["toy"] else {})).settings
     agent = agents.load(args.run.model, POKER, args, training=True)
     net, learner = agent.model, agents.make_learner(agent, args)
     played, lay_out = [], backward.lay_out
@@ -90,10 +91,11 @@ def generation(job: Job) -> Job:
     args = flags.for_new_run({"model": job["model"]}).settings
     net, rng = agents.load(args.run.model, POKER, args).model, random.Random(0)
     group = 8 if job["row"] == "generate" else 1
-    distinct = [rng.choices(range(net.vocab // 10, net.vocab), k=512) for _ in range(64 // group)]
+    rows, prompt, longest = (16, 48, 8) if job["toy"] else (64, 512, 256)
+    distinct = [rng.choices(range(net.vocab // 10, net.vocab), k=prompt) for _ in range(rows // group)]
     work = {
         "prompts": [p for p in distinct for _ in range(group)],
-        "lengths": [rng.randint(32, 256) for _ in range(64)],
+        "lengths": [rng.randint(longest // 8, longest) for _ in range(rows)],
     }
     computed = []
 

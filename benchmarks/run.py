@@ -37,6 +37,8 @@ class Options:
     """A Hugging Face id or folder."""
     random_weights: bool = False
     """Read only the model's config and tokenizer, and time random weights of its size."""
+    toy: bool = False
+    """Shrink every workload, to see that the scripts run."""
     repeats: int = 3
     """Timed runs of each side, after a warm-up. The median is reported."""
     seconds_each: float = 150
@@ -71,19 +73,16 @@ def side(script: str, job: dict[str, Any], python: str | Path = sys.executable) 
 
 
 def with_random_weights(source: str, folder: str) -> str:
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+    from shapes import save_random
+    from transformers import AutoConfig, AutoTokenizer
 
-    torch.manual_seed(0)
-    with torch.device(torch.accelerator.current_accelerator(check_available=True) or "cpu"):
-        AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(source), dtype="bfloat16").save_pretrained(folder)
-    AutoTokenizer.from_pretrained(source).save_pretrained(folder)
-    torch.cuda.empty_cache()
+    save_random(AutoConfig.from_pretrained(source), AutoTokenizer.from_pretrained(source), Path(folder))
     return folder
 
 
 def compare(row: str, options: Options) -> list[dict[str, Any]]:
     job = {"row": row, "model": options.model, "repeats": options.repeats, "seconds_each": options.seconds_each}
+    job |= {"toy": options.toy}
     if row == "games":
         folders = {name: str(path.resolve()) for name in ("webshop", "alfworld") if (path := getattr(options, name))}
         return side("game_costs", job | {"folders": folders})["rows"]

@@ -21,6 +21,7 @@ from torch import Tensor
 from ..errors import if_out_of_memory, require
 from ..model import Transformer
 from .cache import Cache, Scratch
+from .graphs import recorded
 from .prefix import Ids, subtrees
 
 # Longer bursts regroup less often, but a finished row idles until its burst ends.
@@ -198,23 +199,8 @@ class Sampler:
             token.copy_(pick[:, 0])
             t.add_(1)
 
-        repeat(step, dice.shape[1], device)
+        again = recorded(step, dice.shape[1], device)
+        for _ in range(dice.shape[1] - 1):
+            again()
         check_numbers(logprobs)
         return tokens.tolist(), logprobs.tolist()
-
-
-def repeat(step: Callable[[], None], times: int, device: torch.device) -> None:
-    """Call `step`. On CUDA, record its kernels once and replay them, since launching them takes longer."""
-    if device.type != "cuda" or times < 8:
-        for _ in range(times):
-            step()
-        return
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step()  # a real step, and the warm-up that capture needs
-    torch.cuda.current_stream().wait_stream(stream)
-    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-        step()  # recorded, not run
-    for _ in range(times - 1):
-        graph.replay()

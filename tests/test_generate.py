@@ -135,13 +135,16 @@ def test_a_decode_step_could_be_captured_in_a_cuda_graph(saved, monkeypatch):
             )
             return op(*args, **kwargs or {})
 
-    def repeat(step, times, device):
-        for _ in range(times):
+    def recorded(step, times, device):
+        def traced():
             traces.append([])
             with Trace():
                 step()
 
-    monkeypatch.setattr(generate, "repeat", repeat)
+        traced()
+        return traced
+
+    monkeypatch.setattr(generate, "recorded", recorded)
     Sampler(load_ours(saved[0]), Sampling(0.7, 20, 0.8), 1000)([Request((1, 2, 3) * n, n, 6) for n in (1, 2, 30)])
     assert len(traces) == 6 and all(trace == traces[0] for trace in traces)
     syncs = ("aten.item", "_local_scalar_dense", "nonzero", "lift_fresh", "is_nonzero", "masked_select")
