@@ -70,11 +70,14 @@ class Layer(nn.Module):
         self.gate_up_proj = Linear(width, 2 * c.intermediate_size, mlp_bias)
         self.down_proj = Linear(c.intermediate_size, width, mlp_bias)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend, wanted: Tensor | None) -> Tensor:
         qkv = self.qkv_proj(self.input_layernorm(x)).unflatten(1, (self.heads + 2 * self.kv_heads, -1))
         q, k, v = qkv.split([self.heads, self.kv_heads, self.kv_heads], 1)  # [N, heads, D]
         q, k = rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin)
-        x = x + self.o_proj(attend(self.index, q, torch.cat([k, v], 1)))
+        seen = attend(self.index, q, torch.cat([k, v], 1))
+        if wanted is not None:  # the other tokens were needed only for their keys and values
+            x, seen = x.index_select(0, wanted), seen.index_select(0, wanted)
+        x = x + self.o_proj(seen)
         gate, up = self.gate_up_proj(self.post_attention_layernorm(x)).chunk(2, 1)
         return x + self.down_proj(F.silu(gate) * up)
 
@@ -116,27 +119,30 @@ class Transformer(nn.Module):
         if config.tie_word_embeddings:
             self.lm_head.weight = self.embed_tokens.weight
 
-    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """[N] tokens at [N] positions -> [N, width] final hidden states."""
-        return self.upper(self.lower(tokens, positions, attend), positions, attend)
+    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend, wanted: Tensor | None = None) -> Tensor:
+        """[N] tokens at [N] positions -> [N, width] final hidden states, or only the `wanted` rows of them."""
+        return self.upper(self.lower(tokens, positions, attend), positions, attend, wanted)
 
     def lower(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """The embedding and the frozen layers. What they compute for a rollout still holds in the update."""
+        """The embedding and the frozen layers. What they compute for a rollout still holds after an update."""
         x = self.rows(self.embed_tokens.weight, tokens)
-        return self.through(list(self.layers)[: self.frozen], x, positions, attend) if self.frozen else x
+        return self.through(list(self.layers)[: self.frozen], x, positions, attend, None) if self.frozen else x
 
-    def upper(self, x: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        return self.norm(self.through(list(self.layers)[self.frozen :], x, positions, attend))
+    def upper(self, x: Tensor, positions: Tensor, attend: Attend, wanted: Tensor | None = None) -> Tensor:
+        return self.norm(self.through(list(self.layers)[self.frozen :], x, positions, attend, wanted))
 
-    def through(self, layers: list[nn.Module], x: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    def through(
+        self, layers: list[nn.Module], x: Tensor, positions: Tensor, attend: Attend, wanted: Tensor | None
+    ) -> Tensor:
         angles = positions[:, None, None] * self.frequencies  # [N, 1, D / 2]
         cos = torch.cat([angles.cos(), angles.cos()], -1).to(self.dtype)
         sin = torch.cat([-angles.sin(), angles.sin()], -1).to(self.dtype)
         for layer in layers:
+            inputs = (x, cos, sin, attend, wanted if layer is layers[-1] else None)
             if self.recompute and torch.is_grad_enabled():
-                x = checkpoint(layer, x, cos, sin, attend, use_reentrant=False)
+                x = checkpoint(layer, *inputs, use_reentrant=False)
             else:
-                x = layer(x, cos, sin, attend)
+                x = layer(*inputs)
         return x
 
     def freeze(self, share: float) -> None:

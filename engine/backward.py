@@ -144,7 +144,7 @@ class Trainer:
     token_budget: int  # per forward and backward pass
     reference: Reference | None = None
     unaided: bool = False  # whether the loss needs `on_legal`, which takes the whole head, and at forced tokens too
-    rollout: Cache | None = None  # if there are frozen layers: the sampler's, which saves running them again
+    cache: Cache | None = None  # if there are frozen layers: the sampler's, which saves running them again
 
     def backward(self, examples: Sequence[Example], loss: Loss) -> Counter[str]:
         """Leave the gradient of the mean loss per token in the model, however the work is split. Returns sums."""
@@ -175,31 +175,31 @@ class Trainer:
             if weight.requires_grad and weight.grad is None:
                 weight.grad = torch.zeros_like(weight)  # see `Transformer.rows`
 
-        lower = None
-        if self.rollout:
-            sequences = [tuple(tree.tokens[node] for node in span.path.tolist()) for span in spans]
-            lower = self.rollout.lower_outputs(sequences, [span.start for span in spans])
+        lower = self.cache.lower_outputs(tree.sequences, [span.start for span in spans]) if self.cache else None
+        wanted = torch.cat([chunk.nodes for chunk in chunks] or [torch.zeros(1, dtype=torch.long, device=model.device)])
         if self.reference:
             with torch.no_grad(), self.reference() as start:
-                start_hidden = run_tree(start, tree, spans, lower)
+                start_hidden = run_tree(start, tree, spans, lower, wanted)
 
         # Cut the graph above the layers and the head's cast, so that each chunk's logits can be freed
         # before the next are made. The gradients that collect at the cut then flow on in one pass.
-        output, table = run_tree(model, tree, spans, lower), model.lm_head.weight
+        output, table = run_tree(model, tree, spans, lower, wanted), model.lm_head.weight
         hidden = output.detach().requires_grad_()
         hidden.grad = torch.zeros_like(hidden)
         width = model.vocab if self.unaided or any(chunk.legal is None for chunk in chunks) else 0  # else a few rows do
         head = table.detach()[:width].to(model.dtype).requires_grad_(table.requires_grad)
         sums: dict[str, Tensor] = {}
+        own = slice(0)
         for chunk in chunks:
-            rows = hidden.index_select(0, chunk.nodes)
+            own = slice(own.stop, own.stop + len(chunk.nodes))
+            rows = hidden[own]
             logits = F.linear(rows, head).float() if chunk.legal is None else model.logits(rows, chunk.legal)
             on_legal = None
             if self.unaided and chunk.legal is not None:
                 every = F.linear(rows, head).float().log_softmax(1)
                 of_legal = every.gather(1, chunk.legal.clamp(min=0))
                 on_legal = of_legal.masked_fill(chunk.legal < 0, -math.inf).logsumexp(1)
-            start_logits = start.logits(start_hidden[chunk.nodes], chunk.legal) if self.reference else None
+            start_logits = start.logits(start_hidden[own], chunk.legal) if self.reference else None
             losses, metrics = loss(self.tokens(chunk, logits, start_logits, on_legal))
             (losses.sum() / count).backward()
             for name, values in (metrics | {"loss": losses}).items():

@@ -104,9 +104,10 @@ def check_numbers(logprobs: Tensor) -> None:
 class Sampler:
     """Answers requests with the weights that `model` has now. Make a new one after an update."""
 
-    def __init__(self, model: Transformer, sampling: Sampling, cache_tokens: int) -> None:
+    def __init__(self, model: Transformer, sampling: Sampling, cache_tokens: int, last: Cache | None = None) -> None:
+        """`last` is the cache of an earlier sampler with the same frozen layers, which this one takes over."""
         self.model, self.sampling = model.snapshot(), sampling
-        self.cache = Cache(self.model, cache_tokens)
+        self.cache = last.renew(self.model) if last else Cache(self.model, cache_tokens)
         self.written: dict[Request, Reply] = {}
         self.forks: dict[tuple[Ids, Ids], tuple[list[float], list[float]]] = {}  # log-probabilities, running sum
 

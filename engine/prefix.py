@@ -233,10 +233,12 @@ def inputs(tree: Tree, spans: list[Span], device: torch.device) -> tuple[Tensor,
     )
 
 
-def run_tree(model: Transformer, tree: Tree, spans: list[Span], lower: Tensor | None = None) -> Tensor:
-    """The hidden state of every node, with no cache. `spans` are what adding the sequences returned.
+def run_tree(
+    model: Transformer, tree: Tree, spans: list[Span], lower: Tensor | None = None, wanted: Tensor | None = None
+) -> Tensor:
+    """The hidden state of every node, or of the `wanted` ones, with no cache.
 
-    `lower` is what the model's frozen layers make of the nodes, if that is known.
+    `spans` are what adding the sequences returned. `lower` is what the frozen layers make of the nodes, if known.
     """
     _, tokens, positions = inputs(tree, spans, model.device)
     blocks = Blocks(spans, model)
@@ -244,4 +246,4 @@ def run_tree(model: Transformer, tree: Tree, spans: list[Span], lower: Tensor | 
     def attend(_layer: int, q: Tensor, kv: Tensor) -> Tensor:
         return blocks.attend(q, blocks.gather(kv))
 
-    return model(tokens, positions, attend) if lower is None else model.upper(lower, positions, attend)
+    return model(tokens, positions, attend, wanted) if lower is None else model.upper(lower, positions, attend, wanted)

@@ -1,5 +1,6 @@
 """Putting an agent together from the settings: its tokenizer and weights, then what training adds."""
 
+import json
 from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -47,22 +48,23 @@ class Learner:
     settings: Settings
     stats: Stats = field(default_factory=dict)
     snapshots: list[dict[str, torch.Tensor]] = field(default_factory=list)  # for the opponent `self`, newest first
-    rollout: Cache | None = None  # passed from a step's sampler to its trainer, if there are frozen layers
+    cache: Cache | None = None  # the last sampler's, if there are frozen layers
 
     def prompter(self, game: Game) -> prompts.Prompter:
         return self.agent.prompter(game, self.settings.play)
 
     def sampler(self) -> Sampler:
-        net = self.agent.model
-        sampler = Sampler(net, Sampling(**vars(self.settings.sampling)), self.settings.hardware.cache_tokens)
-        self.rollout = sampler.cache if net.frozen else None
+        net, sampling = self.agent.model, Sampling(**vars(self.settings.sampling))
+        if self.cache and not self.cache.can_last:
+            self.cache = None
+        sampler = Sampler(net, sampling, self.settings.hardware.cache_tokens, self.cache)
+        self.cache = sampler.cache if net.frozen else None
         return sampler
 
     def trainer(self) -> Trainer:
         budget = token_budget(self.agent.model, self.settings.hardware)
         sampling = Sampling(**vars(self.settings.sampling))
-        rollout, self.rollout = self.rollout, None
-        return Trainer(self.agent.model, sampling, budget, self.reference, rollout=rollout)
+        return Trainer(self.agent.model, sampling, budget, self.reference, cache=self.cache)
 
     # A checkpoint needs these four, which a team of learners has too.
 
@@ -78,10 +80,14 @@ class Learner:
             return tensor.cpu() if keep else None
 
         weights, moments = trained(self.agent.model), self.optimizer.state
+        batches = self.cache.batches if self.cache and self.cache.can_last else []
         return {
             "weights": {name: kept(p) for name, p in weights.items()},
             "moments": {name: {key: kept(x) for key, x in moments.get(p, {}).items()} for name, p in weights.items()},
-        } | {"stats": self.stats, "snapshots": self.snapshots}
+            "stats": self.stats,
+            "snapshots": self.snapshots,
+            "cached": dict(distributed.gather([(distributed.RANK, json.dumps(batches))])),
+        }
 
     def load(self, state: Record) -> None:
         for name, p in trained(self.agent.model).items():
@@ -91,9 +97,16 @@ class Learner:
                 for key, x in state["moments"][name].items()
             }
         self.stats, self.snapshots = dict(state["stats"]), deepcopy(state["snapshots"])
+        self.cache = None
+        if batches := json.loads(state.get("cached", {}).get(distributed.RANK, "[]")):
+            with torch.inference_mode():
+                cache = self.sampler().cache
+                for batch in batches:
+                    cache.add([tuple(ids) for ids in batch])
 
     def forget_optimizer(self) -> None:
         self.optimizer.state.clear()
+        self.cache = None
 
 
 def load(source: str, game: Game, settings: Settings, training: bool = False, adapter: Path | None = None) -> Agent:

@@ -21,16 +21,43 @@ def test_the_rollouts_outputs_give_the_gradient_of_a_whole_pass(tmp_path, extra)
         args, sampler = learner.settings, learner.sampler()
         groups, _ = advantage.score(poker_step(learner.prompter(POKER), args, sampler), {}, args.credit)
         turns = [turn for group in groups for meta in group for turn in meta.turns]
-        trainer, before = learner.trainer(), sampler.cache.computed
-        trainer.rollout = trainer.rollout if reuse else None
+        trainer, before = learner.trainer(), list(sampler.cache.tree.tokens)
+        trainer.cache = trainer.cache if reuse else None
         trainer.backward(turns, lambda t: loss.token_losses(t, turns, args.update, args.terms))  # noqa: B023
         gradients.append({name: p.grad for name, p in agents.trained(learner.agent.model).items()})
         if reuse and "cache_tokens" in extra:
-            assert sampler.cache.computed > before  # what it had forgotten
+            assert sampler.cache.tree.tokens != before  # what it had forgotten
         elif reuse:
-            assert sampler.cache.computed == before
+            assert sampler.cache.tree.tokens == before
     assert any(gradient.any() for gradient in gradients[0].values())
     torch.testing.assert_close(*gradients, atol=1e-6, rtol=1e-3)
+
+
+@pytest.mark.parametrize("extra", [{}, {"quote": False}, {"cache_tokens": 300}, {"lora": 2}])
+def test_a_cache_that_lasts_plays_as_a_new_one_does(tmp_path, extra):
+    random_hf(tmp_path, num_hidden_layers=3)
+    learner = tiny_learner(model=str(tmp_path), frozen=0.7, groups=6, lr=1e-2, **extra)
+    train.train_step(learner, POKER, 0)
+    played, caches = [], [learner.cache]
+    for _ in range(2):
+        groups = poker_step(learner.prompter(POKER), learner.settings, learner.sampler())
+        played.append([turn.reply for group in groups for meta in group for turn in meta.turns])
+        caches.append(learner.cache)
+        learner.cache = None
+    assert (caches[0] is caches[1]) == (not extra.keys() & {"quote", "cache_tokens"})
+    for old, new in zip(*played, strict=True):
+        assert old.ids == new.ids and old.logprobs == pytest.approx(new.logprobs, abs=1e-4)
+
+
+@pytest.mark.parametrize("flags", [[], ["--learners", 2, "--select-every", 1]])
+def test_resuming_restores_the_cache_bit_for_bit(call, tmp_path, flags):
+    random_hf(tmp_path / "base", num_hidden_layers=3)
+    flags = ["--model", "base", "--frozen", 0.7, "--groups", 6, "--episodes", 2, "--decay-steps", 4, *flags]
+    call(train, *flags, "--device", "cpu", "--steps", 4, "--out", "unbroken")
+    call(train, *flags, "--device", "cpu", "--steps", 2, "--out", "resumed")
+    call(train, "--resume", "resumed", "--steps", 4)
+    unbroken, resumed = (load_file(tmp_path / run / "model/model.safetensors") for run in ("unbroken", "resumed"))
+    torch.testing.assert_close(unbroken, resumed, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("flags", [[], ["--lora", 2]])
