@@ -119,16 +119,13 @@ class Transformer(nn.Module):
         if config.tie_word_embeddings:
             self.lm_head.weight = self.embed_tokens.weight
 
-    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend, wanted: Tensor | None = None) -> Tensor:
-        """[N] tokens at [N] positions -> [N, width] final hidden states, or only the `wanted` rows of them."""
-        return self.upper(self.lower(tokens, positions, attend), positions, attend, wanted)
-
     def lower(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """The embedding and the frozen layers. What they compute for a rollout still holds after an update."""
+        """[N] tokens at [N] positions -> [N, width], by the embedding and any frozen layers."""
         x = self.rows(self.embed_tokens.weight, tokens)
         return self.through(list(self.layers)[: self.frozen], x, positions, attend, None) if self.frozen else x
 
     def upper(self, x: Tensor, positions: Tensor, attend: Attend, wanted: Tensor | None = None) -> Tensor:
+        """From there to the final hidden states, of all the rows or of the `wanted` ones."""
         return self.norm(self.through(list(self.layers)[self.frozen :], x, positions, attend, wanted))
 
     def through(
@@ -171,8 +168,11 @@ class Transformer(nn.Module):
             self.lm_head.weight = self.embed_tokens.weight
         return self
 
-    def snapshot(self) -> "Transformer":
-        """A copy for inference, in the compute dtype, that later updates do not touch."""
+    def snapshot(self, last: "Transformer | None" = None) -> "Transformer":
+        """A copy for inference, in the compute dtype, that later updates do not touch.
+
+        It shares the frozen layers of the `last` such copy, if one is given.
+        """
 
         def fixed(name: str) -> Tensor:
             weight = self.get_parameter(name)
@@ -184,10 +184,12 @@ class Transformer(nn.Module):
                 copy.get_submodule(name).adapt(fixed(f"{name}.down"), fixed(f"{name}.up"))  # type: ignore[operator]
         copy.requires_grad_(False)
         copy.frozen = self.frozen
+        if last and self.frozen:
+            copy.layers, copy.lm_head = last.layers[: self.frozen] + copy.layers[self.frozen :], last.lm_head
         # oneDNN lays a weight out anew on each call, which for a few rows costs more than the product.
-        if self.device.type == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        if self.device.type == "cpu" and packable(self.dtype):
             for module in copy.modules():
-                if isinstance(module, Linear) and module.in_features >= 256 and packable(self.dtype):
+                if isinstance(module, Linear) and module.in_features >= 256 and module.packed is None:
                     module.packed = torch.ops.mkldnn._reorder_linear_weight(module.weight, 64)
                     if module is not copy.lm_head:
                         del module.weight
@@ -195,9 +197,9 @@ class Transformer(nn.Module):
 
 
 def packable(dtype: torch.dtype) -> bool:
-    return torch.backends.mkldnn.is_available() and (
-        dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    )
+    if not (torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")):
+        return False
+    return dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def tiny(vocab: int, eos: int, seed: int, device: torch.device, dtype: torch.dtype) -> Transformer:

@@ -48,7 +48,10 @@ def steps(job: Job) -> Job:
     agent = agents.load(args.run.model, POKER, args, training=True)
     net, learner = agent.model, agents.make_learner(agent, args)
     played, lay_out = [], backward.lay_out
-    scored: list[int] = []  # per step, the nodes that needed the whole head
+    work: list[int] = []  # per step, the weights that its update multiplied by, summed over its tokens
+    layers = sum(p.numel() for p in net.layers[net.frozen :].parameters())
+    late = sum(p.numel() for name, p in net.layers[-1].named_parameters() if "qkv" not in name)  # only at targets
+    head = net.vocab * net.config.hidden_size
 
     def recording_step(*inputs: Any) -> agents.Step:
         groups, figures = train.train_step(*inputs)
@@ -58,7 +61,8 @@ def steps(job: Job) -> Job:
 
     def recording_lay_out(*inputs: Any) -> Any:
         tree, spans, chunks = lay_out(*inputs)
-        scored[-1] += sum(len(chunk.nodes) for chunk in chunks if chunk.legal is None)
+        work[-1] += (layers - late) * len(tree)
+        work[-1] += sum((late + head * (chunk.legal is None)) * len(chunk.nodes) for chunk in chunks)
         return tree, spans, chunks
 
     # An untrained model hardly explores, which makes its tree small. Leave those steps out of the timing.
@@ -66,17 +70,13 @@ def steps(job: Job) -> Job:
     rows = []
     with patch.object(backward, "lay_out", recording_lay_out):
         for step, learner.settings in enumerate(warm_up + [args] * job["repeats"]):
-            scored.append(0)
+            work.append(0)
             rows.append(metrics.measured(recording_step)(learner, POKER, step)[0])
-    del rows[: len(warm_up)], played[: len(warm_up)], scored[: len(warm_up)]
+    del rows[: len(warm_up)], played[: len(warm_up)], work[: len(warm_up)]
 
     # Forward and backward take 6 operations per weight and token. Attention is not counted.
-    layers, head = sum(p.numel() for p in net.layers[net.frozen :].parameters()), net.vocab * net.config.hidden_size
     rate = matmul_rate(net)
-    shares = [
-        6 * (layers * row["update_tokens"] + head * nodes) / (row["seconds"] - row["rollout_seconds"]) / rate
-        for row, nodes in zip(rows, scored, strict=True)
-    ]
+    shares = [6 * n / (row["seconds"] - row["rollout_seconds"]) / rate for row, n in zip(rows, work, strict=True)]
     return {
         "seconds": [row["seconds"] for row in rows],
         "rollout_seconds": median(row["rollout_seconds"] for row in rows),

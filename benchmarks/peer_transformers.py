@@ -22,12 +22,13 @@ def load(job: Job, dtype: str | None = None, **options: Any) -> Any:
     return model.to(job["device"])
 
 
-def prefilled(model: Any, prefixes: list[list[int]], copies: int) -> Any:
-    """A cache in which each prefix was computed once, and is then repeated for its rows."""
-    cache = DynamicCache(config=model.config)
-    model.model(torch.tensor(prefixes, device=model.device), cache=cache)
-    cache.batch_repeat_interleave(copies)
-    return cache
+def prefill(model: Any, cache: Any, prefixes: list[list[int]], copies: int) -> None:
+    """Compute each prefix once, and repeat it in a static cache for its rows."""
+    once = DynamicCache(config=model.config)
+    model.model(torch.tensor(prefixes, device=model.device), cache=once)
+    once.batch_repeat_interleave(copies)
+    for i, layer in enumerate(once.layers):
+        cache.update(layer.keys, layer.values, i)
 
 
 def measure(job: Job) -> Job:
@@ -46,8 +47,7 @@ def measure(job: Job) -> Job:
         ids = torch.tensor(prompts, device=model.device)
         cache.reset()
         if group > 1:
-            for i, layer in enumerate(prefilled(model, [prompt[:-1] for prompt in prompts[::group]], group).layers):
-                cache.update(layer.keys, layer.values, i)
+            prefill(model, cache, [prompt[:-1] for prompt in prompts[::group]], group)
         out = model.generate(ids, attention_mask=torch.ones_like(ids), cache=cache, max_new_tokens=max(lengths))
         return [min(n, out.shape[1] - ids.shape[1]) for n in lengths]
 

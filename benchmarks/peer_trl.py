@@ -1,8 +1,8 @@
 """TRL's GRPOTrainer on the meta-episodes that ours played, through `rollout_func`.
 
 It generates every turn and then trains on the recorded tokens, so both sides do the same work, and
-it pays nothing for the game. For as long as prompts only grow, it keeps one cache across turns and
-trains them as one packed row. In the think style a turn is a row. It freezes the layers that we do.
+it pays nothing for the game. For as long as prompts only grow, it keeps one static cache across turns
+and trains them as one packed row. It freezes the layers that we do.
 """
 
 import random
@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from datasets import Dataset
 from harness import Job, count_tokens, now, serve
-from peer_transformers import load, prefilled
-from transformers import AutoTokenizer, TrainerCallback
+from peer_transformers import load, prefill
+from transformers import AutoTokenizer, StaticCache, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from nanomage.engine.prefix import shared_length
@@ -34,39 +34,26 @@ def common_start(prompts: list[list[int]]) -> list[int]:
     return prompts[0][: shared_length(tuple(min(prompts)), tuple(max(prompts))) - 1]
 
 
-def play_packed(model: Any, metas: list[list[Turn]]) -> None:
-    """Choices first and reflections together, as ours does. A row that waits is fed padding."""
-    rules = common_start([turns[0][0] for turns in metas])
-    cache, seen, todo = (
-        prefilled(model, [rules], len(metas)),
-        [len(rules)] * len(metas),
-        [list(turns) for turns in metas],
-    )
-    ids, mask = left_padded([rules] * len(metas), model.device)
+def play(model: Any, runs: list[list[Turn]]) -> None:
+    """A row for each run, on one cache. Choices go first and reflections together, as ours do."""
+    shared = common_start([turns[0][0] for turns in runs])
+    seen, todo, rounds = [len(shared)] * len(runs), [list(turns) for turns in runs], []
     while any(todo):
         choice = any(turns and turns[0][2] for turns in todo)
         batch = [turns.pop(0) if turns and turns[0][2] == choice else ([], [], choice) for turns in todo]
-        new, new_mask = left_padded([prompt[n:] for (prompt, _, _), n in zip(batch, seen, strict=True)], model.device)
-        mask, longest = torch.cat([mask, new_mask], 1), max(len(reply) for _, reply, _ in batch)
-        inputs = torch.cat([ids, new], 1)
-        ids = model.generate(inputs, attention_mask=mask, cache=cache, max_new_tokens=longest)[:, :-1]
-        kept = torch.tensor([len(reply) - 1 for _, reply, _ in batch], device=model.device)
-        mask = torch.cat([mask, (torch.arange(longest - 1, device=model.device) < kept[:, None]).long()], 1)
+        new = [prompt[n:] for (prompt, _, _), n in zip(batch, seen, strict=True)]  # a row that waits is fed padding
+        rounds.append((*left_padded(new, model.device), [len(reply) for _, reply, _ in batch]))
         seen = [len(prompt) + len(reply) - 1 if reply else n for (prompt, reply, _), n in zip(batch, seen, strict=True)]
 
-
-def play_by_turns(model: Any, metas: list[list[Turn]]) -> None:
-    for n in range(max(map(len, metas))):
-        batch = [turns[n] for turns in metas if n < len(turns)]
-        shared = common_start([prompt for prompt, _, _ in batch])
-        rest, mask = left_padded([prompt[len(shared) :] for prompt, _, _ in batch], model.device)
-        head, ones = left_padded([shared] * len(batch), model.device)
-        model.generate(
-            torch.cat([head, rest], 1),
-            attention_mask=torch.cat([ones, mask], 1),
-            cache=prefilled(model, [shared], len(batch)),
-            max_new_tokens=max(len(reply) for _, reply, _ in batch),
-        )
+    size = len(shared) + sum(new.shape[1] + max(lengths) for new, _, lengths in rounds)
+    cache = StaticCache(config=model.config, max_cache_len=size)
+    prefill(model, cache, [shared], len(runs))
+    ids, mask = left_padded([shared] * len(runs), model.device)
+    for new_ids, new_mask, lengths in rounds:
+        ids, mask = torch.cat([ids, new_ids], 1), torch.cat([mask, new_mask], 1)
+        ids = model.generate(ids, attention_mask=mask, cache=cache, max_new_tokens=max(lengths))[:, :-1]
+        kept = torch.arange(1, max(lengths)) < torch.tensor(lengths)[:, None]
+        mask = torch.cat([mask, kept.to(mask)], 1)
 
 
 def growing(turns: list[Turn]) -> list[list[Turn]]:
@@ -89,7 +76,6 @@ def as_row(turns: list[Turn]) -> tuple[list[int], list[int], list[int]]:
 
 
 def measure(job: Job) -> Job:
-    packed = job["row"].startswith("step-short")
     model, sampler = load(job, "float32"), load(job)  # fp32 master weights, and a fast copy to generate with
     if job["frozen"]:
         for part in (model.model.embed_tokens, *model.model.layers[: job["frozen"]], model.lm_head):
@@ -101,8 +87,8 @@ def measure(job: Job) -> Job:
     rollouts, seconds, tokens = [], [], []
 
     def one_step(metas: list[list[Turn]]) -> None:
-        runs = [run for turns in metas for run in growing(turns)]
-        rows = [as_row(run) for run in runs]
+        by_meta = [growing(turns) for turns in metas]
+        rows = [as_row(run) for runs in by_meta for run in runs]
         size = max(2, TOKENS_PER_PASS[job["device"]] * len(rows) // sum(len(p) + len(c) for p, c, _ in rows) // 2 * 2)
         size = min(size, len(rows) // 2 * 2)
         rows = rows[: len(rows) // size * size]  # TRL needs whole batches, so it is spared the odd rows
@@ -111,10 +97,8 @@ def measure(job: Job) -> Job:
             start = now()
             sampler.load_state_dict(model.state_dict())
             with torch.inference_mode():
-                if packed:
-                    play_packed(sampler, runs)
-                else:
-                    play_by_turns(sampler, metas)
+                for n in range(max(map(len, by_meta))):
+                    play(sampler, [runs[n] for runs in by_meta if n < len(runs)])
             rollouts.append(now() - start)
             prompts, completions, masks = map(list, zip(*rows, strict=True))
             return {"prompt_ids": prompts, "completion_ids": completions, "env_mask": masks, "logprobs": None}

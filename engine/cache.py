@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..model import Attend, Transformer, head_size
-from .prefix import Blocks, Ids, Ints, Span, Tree, inputs, places
+from .prefix import Blocks, Ids, Ints, Span, Tree, inputs, places, tiled
 
 PREFILL = {"cpu": 1024, "mps": 2048, "cuda": 8192}  # nodes per pass; on a CPU they should stay in its cache
 NONE, FROZEN, ALL = range(3)  # the layers that have run on a node
@@ -81,7 +81,8 @@ class Cache:
             self.batches.append(new)
         for part, _ in passes(spans, PREFILL[self.model.device.type]):
             nodes, tokens, positions = inputs(self.tree, part, self.model.device)
-            self.lower.index_copy_(0, nodes, self.model.lower(tokens, positions, self.attention(part, nodes)))
+            x = self.model.lower(tokens, positions, self.attention(part, nodes))
+            self.lower.index_copy_(0, nodes, x[: len(nodes)])
 
     def run(self, paths: list[Ints]) -> list[Tensor]:
         """Run the trained layers. Returns the last hidden state of each path that needed any."""
@@ -90,8 +91,8 @@ class Cache:
         for part, ends in passes(spans, PREFILL[self.model.device.type]):
             nodes, tokens, positions = inputs(self.tree, part, self.model.device)
             attend = self.attention(part, nodes)
-            x = self.lower[nodes] if self.model.frozen else self.model.lower(tokens, positions, attend)
-            hidden += self.model.upper(x, positions, attend, nodes.new_tensor(ends))
+            x = self.lower[tiled(nodes)] if self.model.frozen else self.model.lower(tokens, positions, attend)
+            hidden += self.model.upper(x, positions, attend, tiled(nodes.new_tensor(ends)))[: len(ends)]
             self.computed += len(nodes)
         return hidden
 
@@ -99,7 +100,7 @@ class Cache:
         blocks = Blocks(spans, self.model)
 
         def attend(layer: int, q: Tensor, kv: Tensor) -> Tensor:
-            return blocks.attend(q, blocks.gather(self.layers[layer].index_copy_(0, nodes, kv)))
+            return blocks.attend(q, blocks.gather(self.layers[layer].index_copy_(0, nodes, kv[: len(nodes)])))
 
         return attend
 
@@ -108,7 +109,7 @@ class Cache:
         with torch.inference_mode():
             paths = self.add(sequences)
         nodes = np.concatenate([path[start:] for path, start in zip(paths, starts, strict=True)])
-        return self.lower.index_select(0, torch.from_numpy(nodes).to(self.model.device))
+        return self.lower.index_select(0, tiled(torch.from_numpy(nodes).to(self.model.device)))
 
     def last_hidden(self, sequences: list[Ids]) -> Tensor:
         """Hidden states are not kept, so each sorted sequence's last node runs even if it has before."""

@@ -16,6 +16,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import if_out_of_memory, require
@@ -26,6 +27,7 @@ from .prefix import Ids, subtrees
 
 # Longer bursts regroup less often, but a finished row idles until its burst ends.
 BURST = {"cpu": 16, "mps": 32, "cuda": 128}
+PAGE = 256
 
 
 class Request(NamedTuple):
@@ -85,6 +87,21 @@ def uniform(seed: int, index: int) -> float:
     return (x >> 40) / 2**24
 
 
+def draw(weights: Tensor, dice: Tensor) -> Tensor:
+    """For each row, the column on which its die in [0, 1) falls when the weights are laid end to end.
+
+    A running sum over the whole vocabulary is slow, so it finds a page of columns first, and then looks in that.
+    """
+    pages = F.pad(weights, (0, -weights.shape[1] % PAGE)).unflatten(1, (-1, PAGE))
+    ends = F.pad(pages.sum(2).cumsum(1), (1, 0))
+    point = dice * ends[:, -1:]
+    page = torch.searchsorted(ends, point, right=True).clamp(1, pages.shape[1]) - 1
+    start, end = ends.gather(1, page), ends.gather(1, page + 1)
+    sums = pages.take_along_dim(page[:, :, None], 1)[:, 0].cumsum(1)
+    within = ((point - start) / (end - start)).clamp(max=1 - 2**-23)
+    return page * PAGE + torch.searchsorted(sums, within * sums[:, -1:], right=True)
+
+
 @lru_cache(4096)
 def legal_next(choices: tuple[Ids, ...], so_far: Ids) -> Ids:
     """The tokens that continue `so_far` toward some choice; none once it is one."""
@@ -106,7 +123,7 @@ class Sampler:
 
     def __init__(self, model: Transformer, sampling: Sampling, cache_tokens: int, last: Cache | None = None) -> None:
         """`last` is the cache of an earlier sampler with the same frozen layers, which this one takes over."""
-        self.model, self.sampling = model.snapshot(), sampling
+        self.model, self.sampling = model.snapshot(last.model if last else None), sampling
         self.cache = last.renew(self.model) if last else Cache(self.model, cache_tokens)
         self.written: dict[Request, Reply] = {}
         self.forks: dict[tuple[Ids, Ids], tuple[list[float], list[float]]] = {}  # log-probabilities, running sum
@@ -192,9 +209,7 @@ class Sampler:
         def step() -> None:
             hidden = scratch.forward(token, position + t, t)
             logp, weights = self.sampling.weights(model.logits(hidden))
-            sums = weights.cumsum(1)
-            pick = torch.searchsorted(sums, dice.index_select(1, t) * sums[:, -1:], right=True)
-            pick = pick.clamp(max=model.vocab - 1)
+            pick = draw(weights, dice.index_select(1, t)).clamp(max=model.vocab - 1)
             tokens.index_copy_(1, t, pick)
             logprobs.index_copy_(1, t, logp.gather(1, pick))
             token.copy_(pick[:, 0])

@@ -28,9 +28,6 @@ def pick(device: str, dtype: str) -> tuple[torch.device, torch.dtype]:
         chosen, fast = torch.device(device), device == "cpu" and torch.cpu._is_avx512_bf16_supported()
     if device == "cpu":
         keep_freed_memory()
-        # oneDNN keeps a kernel for each shape it has met, and a tree's shapes seldom come again.
-        for limit in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-            os.environ.setdefault(limit, "128")
     return chosen, torch.bfloat16 if dtype == "bf16" or (dtype == "auto" and fast) else torch.float32
 
 

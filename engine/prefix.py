@@ -24,6 +24,7 @@ NEVER = 2**15 - 1  # the lag of a key that is no ancestor
 CALL = {"cpu": 200, "mps": 2000, "cuda": 10_000}  # what a kernel call costs, in keys fetched
 # Not cuDNN's, which builds a kernel for each new shape, and a tree's shapes seldom come again.
 KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+TILE = 16  # a CPU compiles a kernel for each new shape, which can take as long as running it, so sizes are rounded up
 
 
 class Span(NamedTuple):
@@ -109,8 +110,8 @@ class Blocks:
         queries, keys = [], []
         self.lags: list[Tensor] = []  # per batch, [blocks, Q, K]: steps until the query sees the key
         for batch in batches(blocks, fetch, CALL[device.type]):
-            q = max(block.queries for block in batch)
-            k = -(-max(block.keys for block in batch) // 16) * 16  # fused kernels want aligned masks
+            q = rounded_up(max(block.queries for block in batch), TILE // 2 if ahead is None else 1)
+            k = rounded_up(max(block.keys for block in batch), 2 * TILE)
             lag, nodes = np.full((len(batch), q, k), NEVER, np.int16), np.zeros((len(batch), k), np.int64)
             rows = np.full((len(batch), q), -1)
             for i, block in enumerate(batch):
@@ -122,6 +123,8 @@ class Blocks:
             self.lags.append(torch.from_numpy(lag).to(device))
         sources = torch.from_numpy(np.concatenate(queries)).to(device)  # negative where it is padding
         self.queries, self.back = sources.clamp(min=0), places(sources, sources >= 0)
+        if ahead is None:
+            self.back = tiled(self.back, TILE * heads)  # as `inputs` does the tokens
         self.keys = torch.from_numpy(np.concatenate(keys)).to(device)
         self.step: Tensor | int = 0
         self.masks: list[Tensor] = []  # made by the first layer, for all
@@ -155,11 +158,22 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
     On a GPU they win when decoding, since the fused kernel cannot spread a few queries over the chip.
     """
     if q.device.type == "cpu" and q.dtype == torch.bfloat16 and not (q.requires_grad and k.shape[2] > 1024):
-        return ((q * q.shape[3] ** -0.5) @ k.mT).add_(mask).softmax(3) @ v
+        q = q * q.shape[3] ** -0.5
+        scores = (k @ q.mT).mT if q.shape[2] <= 8 else q @ k.mT  # the right-hand factor is copied, so it is the smaller
+        return scores.contiguous().add_(mask).softmax(3) @ v
     if q.device.type == "cuda" and q.shape[2] <= 128 and not q.requires_grad:
         return torch.add(mask, q @ k.mT, alpha=q.shape[3] ** -0.5).softmax(3) @ v
     with sdpa_kernel(KERNELS):
         return F.scaled_dot_product_attention(q, k, v, mask)
+
+
+def rounded_up(n: int, unit: int) -> int:
+    return -(-n // unit) * unit
+
+
+def tiled(index: Tensor, unit: int = TILE) -> Tensor:
+    """With zeros added to fill the last tile. The rows that they bring are computed and never read."""
+    return F.pad(index, (0, -len(index) % unit))
 
 
 def places(index: Tensor, wanted: Tensor) -> Tensor:
@@ -222,14 +236,14 @@ def lay_out(block: Block, lag: NDArray[np.int16], nodes: Ints) -> None:
 
 
 def inputs(tree: Tree, spans: list[Span], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """The nodes that `spans` compute, in order, with their tokens and positions."""
+    """The nodes that `spans` compute, in order; and their tokens and positions, in whole tiles."""
     nodes = np.concatenate([path[start:] for path, start in spans])
     positions = np.concatenate([np.arange(start, len(path)) for path, start in spans])
     tokens = [tree.tokens[node] for node in nodes.tolist()]
     return (
         torch.from_numpy(nodes).to(device),
-        torch.tensor(tokens, device=device),
-        torch.from_numpy(positions).to(device),
+        tiled(torch.tensor(tokens, device=device)),
+        tiled(torch.from_numpy(positions).to(device)),
     )
 
 
@@ -240,10 +254,12 @@ def run_tree(
 
     `spans` are what adding the sequences returned. `lower` is what the frozen layers make of the nodes, if known.
     """
-    _, tokens, positions = inputs(tree, spans, model.device)
+    nodes, tokens, positions = inputs(tree, spans, model.device)
     blocks = Blocks(spans, model)
 
     def attend(_layer: int, q: Tensor, kv: Tensor) -> Tensor:
         return blocks.attend(q, blocks.gather(kv))
 
-    return model(tokens, positions, attend, wanted) if lower is None else model.upper(lower, positions, attend, wanted)
+    x = model.lower(tokens, positions, attend) if lower is None else lower
+    wanted = nodes if wanted is None else wanted
+    return model.upper(x, positions, attend, tiled(wanted))[: len(wanted)]
