@@ -5,7 +5,7 @@ import importlib.util
 import sys
 from pathlib import Path
 
-if not __package__:  # a script in a clone. Its folder becomes the package, so that its files are what runs
+if "nanomage" not in sys.modules:  # a script in a clone. Its folder becomes the package, so its files are what runs
     HERE = Path(__file__).resolve().parent
     sys.path[:] = [folder for folder in sys.path if Path(folder).resolve() != HERE]  # or ours would hide a user's
     spec = importlib.util.spec_from_file_location("nanomage", HERE / "__init__.py")

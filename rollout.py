@@ -76,10 +76,13 @@ def play_groups(
     game: Game, tasks: list[list[Task]], prompter: Prompter, sampler: Sampler, rng: random.Random
 ) -> tuple[list[Group], dict[str, Any]]:
     """Play a meta-episode on each task of each group. Also returns what that cost."""
-    start = time.perf_counter()
-    plays = [meta_episode(game, MetaEpisode(task), prompter, Seeds.drawn(rng)) for group in tasks for task in group]
-    metas, tokens = drive_everywhere(plays, sampler)
-    size = len(tasks[0])
+    plays = [[meta_episode(game, MetaEpisode(task), prompter, Seeds.drawn(rng)) for task in group] for group in tasks]
+    return drive_groups(plays, sampler)
+
+
+def drive_groups(plays: list[list[Asks[MetaEpisode]]], sampler: Sampler) -> tuple[list[Group], dict[str, Any]]:
+    start, size = time.perf_counter(), len(plays[0])
+    metas, tokens = drive_everywhere([play for group in plays for play in group], sampler)
     groups = [metas[i : i + size] for i in range(0, len(metas), size)]
     return groups, {"rollout_tokens": tokens, "rollout_seconds": time.perf_counter() - start}
 

@@ -120,7 +120,8 @@ def main() -> None:
     with one_line(), tempfile.TemporaryDirectory() as folder:
         options = Options(**cli.given(Options, sys.argv[1:]))
         cli.check_range(vars(options), "repeats seconds_each patience", 1)
-        require(not options.peers or find_spec("trl"), "the peers are not installed: pip install '.[bench]'")
+        installed = find_spec("trl") and find_spec("psutil")
+        require(installed or not options.peers, "the peers are not installed: pip install '.[bench]'")
         require(not options.peers or options.model != "tiny", "the peers need a saved model: give a run's model folder")
         if options.random_weights:
             options = replace(options, model=with_random_weights(options.model, folder))

@@ -109,13 +109,16 @@ def load(source: str, config: Config, vocab: int, device: torch.device, dtype: t
 
 
 def tensors(model: Transformer) -> Iterator[tuple[str, Tensor]]:
-    """The weights under Hugging Face's names, any adapter merged in. Every process must read them all."""
+    """The weights under Hugging Face's names, any adapter merged in. Every process must read them all.
+
+    Those that were trained are fp32. The others keep the dtype that they came in.
+    """
     for name, _ in Transformer(model.config, model.vocab, model.device, model.dtype).named_parameters():
         weight, module = whole(model.get_parameter(name)), model.get_submodule(name.rpartition(".")[0])
         if isinstance(module, Linear) and module.adapted and name.endswith("weight"):
             weight = torch.addmm(weight.float(), whole(module.up), whole(module.down), alpha=LORA_SCALE)
         for part, rows in stored_as(name, model.config).items():
-            yield part, weight[rows].to("cpu", torch.float32)
+            yield part, weight[rows].cpu()
 
 
 def save_weights(weights: dict[str, Tensor], step: int, file: Path) -> None:

@@ -48,6 +48,8 @@ class Tree:
     def add(self, ids: Ids) -> Span:
         """Add a sequence; the span starts at its first new node."""
         at, head = bisect_left(self.sequences, ids), np.empty(0, np.int64)
+        if self.sequences[at : at + 1] == [ids]:
+            return Span(self.paths[at], len(ids))
         for near in range(max(at - 1, 0), min(at + 1, len(self.paths))):
             if (shared := shared_length(self.sequences[near], ids)) > len(head):
                 head = self.paths[near][:shared]
@@ -63,6 +65,8 @@ class Tree:
 def shared_length(a: Ids, b: Ids) -> int:
     """The length of the common prefix, by bisection, since tuples compare at C speed."""
     low, high = 0, min(len(a), len(b))
+    if a[:high] == b[:high]:  # as it mostly is
+        return high
     while low < high:
         middle = (low + high + 1) // 2
         low, high = (middle, high) if a[low:middle] == b[low:middle] else (low, middle - 1)

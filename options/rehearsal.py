@@ -5,7 +5,6 @@ retold as tagged replies, and the learner is fitted to those. No reward and no o
 """
 
 import random
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,14 +12,14 @@ from torch import Tensor
 
 from .. import loss, population
 from ..engine.backward import Tokens
-from ..engine.batching import drive, drive_everywhere
+from ..engine.batching import drive
 from ..engine.chat import Chat
 from ..engine.generate import Reply, Request, Sampler, Sampling
 from ..engine.prefix import Ids
 from ..envs import Game
 from ..population import Task
 from ..prompts import Prompter
-from ..rollout import Asks, MetaEpisode, Seeds, meta_episode
+from ..rollout import Asks, MetaEpisode, Seeds, drive_groups, meta_episode
 from ..runner import agent as agents
 from ..runner.agent import Learner, Step
 
@@ -37,23 +36,20 @@ def before(train_step: TrainStep) -> TrainStep:
 
 
 def rehearse(learner: Learner, game: Game, step: int) -> Step:
-    settings, start = learner.settings, time.perf_counter()
+    settings = learner.settings
     rng = random.Random(f"rehearse {settings.run.seed} {step}")
-    tasks = [task for group in population.draw_groups(game, settings.tasks, settings.play, rng) for task in group]
+    tasks = population.draw_groups(game, settings.tasks, settings.play, rng)
 
     teacher = agents.load(settings.run.model, game, settings).model
     sampler = Sampler(teacher, Sampling(**vars(settings.sampling)), settings.hardware.cache_tokens)
     thinking = learner.prompter(game)
     choosing = thinking.but(style="choose")
-    plays = [retold(game, task, choosing, thinking, rng.getrandbits(62)) for task in tasks]
-    metas, tokens = drive_everywhere(plays, sampler)
-    played = {"rollout_tokens": tokens, "rollout_seconds": time.perf_counter() - start}
+    plays = [[retold(game, task, choosing, thinking, rng.getrandbits(62)) for task in group] for group in tasks]
+    groups, played = drive_groups(plays, sampler)
 
-    turns = [turn for meta in metas for turn in meta.turns if turn.valid]
+    turns = [turn for group in groups for meta in group for turn in meta.turns if turn.valid]
     faster = settings.but(lr=LR_FACTOR * settings.update.lr)
-    learned = loss.update(turns, learner.trainer(), learner.optimizer, faster, step, surprise)
-    size = settings.tasks.group_size
-    return [metas[i : i + size] for i in range(0, len(metas), size)], played | learned
+    return groups, played | loss.update(turns, learner.trainer(), learner.optimizer, faster, step, surprise)
 
 
 def retold(game: Game, task: Task, choosing: Prompter, thinking: Prompter, seed: int) -> Asks[MetaEpisode]:
