@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_type_hints
@@ -31,7 +32,7 @@ class Run:
     """The run."""
 
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """A Hugging Face id or folder (Llama, Qwen2, Qwen3), or `tiny`, which has its own defaults and needs no network."""
+    """A Hugging Face id or folder (Llama, Qwen2, Qwen3). `tiny` starts from scratch; `tiny-4x128` has 4 layers, 128 wide."""
     preset: Preset | None = None
     """The paper's whole recipe; its method alone (mage); or a baseline, at the same budget of episodes."""
     steps: int = 44
@@ -53,7 +54,8 @@ class Source:
     """The game, and its files."""
 
     env: str = "poker"
-    """poker, tictactoe, probe, sokoban, minesweeper, webshop, alfworld, or a .py file. Each has its own defaults."""
+    """poker, tictactoe, probe, bandit, sokoban, minesweeper, webshop, alfworld, openspiel:NAME, textarena:NAME or a .py
+    file, each with its own defaults. Or several, as in poker+bandit+held-out:probe."""
     levels: Path | None = None
     """A file of Sokoban levels, in place of generated rooms."""
     split_by_place: bool = False
@@ -324,7 +326,7 @@ COMMON = "env model preset pop_size episodes memory style deal steps seed out re
 INCIDENTAL = {*(each.name for each in fields(Hardware)), "save_minutes", "tensorboard"}
 
 # Recipes: defaults that suit a size of model or a way of playing. A game's own, in its file, go over these.
-WIDTHS = {"tiny": 64, Run.model: 576}
+TINY_WIDTH, SMALL_WIDTH = 64, 576
 # A model as small as the default is meant for a CPU. Its top layers alone learn as well, and far sooner.
 SMALL = {"frozen": 0.8, "steps": 64, "decay_steps": 60, "group_size": 6, "explore": 0.08, "explore_floor": 0.3}
 FROZEN = {"lr": 2.5e-4}  # fewer weights need larger steps
@@ -408,16 +410,23 @@ class Resolved(NamedTuple):
     changed: set[str]  # the typed flags that made a difference
 
 
-def width(model: str) -> float:
-    """A model's hidden size, if that can be told without the network. A run's model/ is as wide as it began."""
+def from_scratch(model: str) -> tuple[int, int] | None:
+    """The layers and the width of `tiny` or `tiny-LAYERSxWIDTH`, and None for any other model."""
+    found = re.fullmatch(r"tiny(?:-(\d+)x(\d+))?", model)
+    return (int(found[1] or 2), int(found[2] or TINY_WIDTH)) if found else None
+
+
+def described(model: str) -> Values:
+    """What can be told of a model without the network. A run's model/ is as it began."""
     try:
-        return WIDTHS.get(model) or float(json.loads(Path(model, "config.json").read_bytes())["hidden_size"])
+        config = json.loads(Path(model, "config.json").read_bytes())
+        return {"width": float(config["hidden_size"]), "from_scratch": config.get("from_scratch", False)}
     except (OSError, ValueError, KeyError, TypeError):  # a Hub id; or a bad folder, which loading will report
-        return math.inf
+        return {"width": SMALL_WIDTH if model == Run.model else math.inf, "from_scratch": False}
 
 
 def is_tiny(model: str) -> bool:
-    return width(model) <= WIDTHS["tiny"]
+    return bool(from_scratch(model) or described(model)["from_scratch"]) or described(model)["width"] <= TINY_WIDTH
 
 
 def whole_pool(game: Values) -> Values:
@@ -428,7 +437,7 @@ def whole_pool(game: Values) -> Values:
 def recipe(now: Settings, game: Values) -> list[Values]:
     """What suits these settings. `game` is what the game's file defines."""
     tiny = is_tiny(now.run.model)
-    small = not tiny and width(now.run.model) <= WIDTHS[Run.model]
+    small = not tiny and described(now.run.model)["width"] <= SMALL_WIDTH
     chooses = now.play.style == "choose" or now.update.rehearse > 0
     parts = [
         (True, whole_pool(game)),

@@ -30,6 +30,7 @@ class Ask(NamedTuple):
     idle: tuple[str, ...] = ()  # actions that are accepted but not offered, such as walking into a wall
     hint: str = ""  # in the think style, says what an action is, in place of a list of them
     invalid: bool = False  # the last action was, such as a blank that was filled with nonsense
+    rules: str = ""  # this task's own, in place of the game's RULES
 
 
 class End(NamedTuple):

@@ -18,7 +18,7 @@ if __name__ == "__main__":  # go on as part of the package, where the imports be
     runpy.run_path(str(Path(__file__).resolve().with_name("__main__.py")), {"SCRIPT": sys.argv[0]}, "__main__")
 
 from . import population
-from .analysis import summary, swaps
+from .analysis import examples, summary, swaps
 from .analysis.exact import enumerated
 from .analysis.trial import Trial, Weighted
 from .config import Settings
@@ -83,13 +83,20 @@ def measure_all(
     trial = set_up(agent, game, pool, settings)
     report, results = measure(trial, seed)
     report["split"] = split if game.holds_out_deals else None
+    report |= {
+        "examples": examples.tasks(results, agent.chat),
+        "reflections": examples.reflections(results, agent.chat),
+    }
+    summary.add_bests(report, game, pool, trial.settings)
     if settings.test.test_reflections and trial.prompter.reflects:
         report |= {name: measure(other, seed)[0] for name, other in swaps.trials(trial, results).items()}
     unseen = [] if trained_on is None else opponents.unseen(game, game.HELD_OUT, trained_on)
     if len(unseen) > bool(settings.tasks.switch_at):  # a switch takes two
         report["held_out"] = measure(replace(trial, pool=unseen), seed)[0]
+        summary.add_bests(report["held_out"], game, unseen, trial.settings)
     how = {"env": settings.game.env, "unit": game.UNIT, "temperature": settings.test.eval_temperature}
     how |= {"switch_at": settings.tasks.switch_at, "stop_at_success": settings.play.stop_at_success}
+    how |= {"seats": game.SEATS, "deals_vary": any(len(member.deals) > 1 for member in pool)}
     return how | report, results
 
 

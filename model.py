@@ -202,17 +202,19 @@ def packable(dtype: torch.dtype) -> bool:
     return dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
-def tiny(vocab: int, eos: int, seed: int, device: torch.device, dtype: torch.dtype) -> Transformer:
-    """A two-layer model from scratch."""
+def tiny(
+    vocab: int, eos: int, seed: int, device: torch.device, dtype: torch.dtype, layers: int = 2, width: int = 64
+) -> Transformer:
+    """A model from scratch."""
     config: Config = LlamaConfig.from_dict(
-        {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+        {"hidden_size": width, "intermediate_size": 2 * width, "num_hidden_layers": layers, "num_attention_heads": 4}
         | {"vocab_size": vocab, "max_position_embeddings": 8192, "bos_token_id": None, "eos_token_id": eos}
-        | {"architectures": ["LlamaForCausalLM"], "dtype": "float32"}
+        | {"architectures": ["LlamaForCausalLM"], "dtype": "float32", "from_scratch": True}
     )
     model, generator = Transformer(config, vocab, device, dtype), torch.Generator().manual_seed(seed)
 
     def initial(name: str) -> Tensor:
         shape = model.get_parameter(name).shape
-        return torch.ones(shape) if len(shape) == 1 else torch.randn(shape, generator=generator) * 0.05
+        return torch.ones(shape) if len(shape) == 1 else torch.randn(shape, generator=generator) * (0.4 / width**0.5)
 
     return model.fill(initial)

@@ -6,6 +6,7 @@ import runpy
 import sys
 from contextlib import suppress
 from copy import copy
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,13 @@ def under(board: str, text: str) -> str:
     return f"\n{board}\n{text}" if board else text
 
 
+@cache
+def say_once(rules: str) -> None:
+    """A task's own rules come with each of its turns."""
+    if rules:
+        say(rules)
+
+
 def situation(ask: Ask) -> str:
     return under(ask.picture or ask.view, ask.text.strip(", "))
 
@@ -51,6 +59,7 @@ def begins(typed: str, action: str) -> bool:
 
 def ask_person(ask: Ask) -> str:
     """Until they type a legal action, or the start of just one."""
+    say_once(ask.rules)
     while True:
         typed = input(printable(f"{situation(ask)} [{' / '.join(ask.actions)}] ", keep="\n")).strip()
         begun = [action for action in ask.actions if begins(typed, action)]
@@ -74,7 +83,9 @@ def against_person(trial: Trial, task: population.Task, rng: random.Random) -> l
     say(f"You move {('second', 'first')[task.seat]}, and the agent is 'he'. In its reflections, 'he' is you.")
     say("Type a move, or quit to leave.")
     if trial.settings.play.deal != "fresh" and len(task.member.deals) > 1:
-        say("Each episode replays the same deal. For new cards each time, add --deal fresh.")
+        say(
+            "Each episode replays the same deal. For new cards, add --deal fresh, which suits an agent trained that way."
+        )
     if not trial.prompter.reflects:
         say(f"This agent writes no reflections: it was trained with --memory {trial.settings.play.memory}.")
     for n in range(trial.settings.play.episodes):
@@ -97,6 +108,7 @@ def watch(trial: Trial, task: population.Task, rng: random.Random) -> list[float
         while not isinstance(seen, End):
             answer = yield seen
             if isinstance(seen, Ask):
+                say_once(seen.rules)
                 say(f"{situation(seen)} {answer or 'make no valid move'}")
                 if prompter.think:
                     say(f"The agent thinks: {prompter.chat.decode(meta.turns[-1].reply.ids)}")
@@ -118,6 +130,9 @@ def main(asked: tuple[PlayFlags, commands.Measuring]) -> None:
     [task] = population.draw_tasks(game, trial.pool, settings.tasks.seat, 1, rng)
     person = game.other_side and not own.opponent
     task = task._replace(seat=1 - task.seat) if person and own.seat else task
+    if not person and not own.opponent:
+        why = "it has one player" if game.SEATS == 1 else "it defines no other_side, which a person's seat needs"
+        say(f"This game can only be watched: {why}.")
     say(game.RULES)
     with suppress(EOFError):
         try:

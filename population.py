@@ -31,9 +31,13 @@ class Task(NamedTuple):
     successor: Member | None = None  # who takes over unannounced
     switch_at: int = 0  # and in which episode, counting from 1
 
+    def facing(self, n: int) -> Member:
+        """The opponent in episode n, counting from 0."""
+        return self.successor if self.successor and n + 1 >= self.switch_at else self.member
+
     def episode(self, n: int, fresh: bool, luck: Luck) -> tuple[Member, int]:
-        """The opponent and the deal of episode n, counting from 0."""
-        member = self.successor if self.successor and n + 1 >= self.switch_at else self.member
+        """Its opponent and its deal."""
+        member = self.facing(n)
         if n and self.later_deals:
             return member, self.later_deals[n - 1]
         if n and fresh:

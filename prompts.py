@@ -87,7 +87,7 @@ class Prompter:
         self.quoting = self.repeats and play.quote
         self.keep, self.needs = memory_mode(play.memory)
         self.label = chat.encode(LESSON if self.think else play.label)
-        self.head = chat.opening(rules + "\n") if self.think else chat.opening(rules) + chat.after
+        self.head = self.opening(rules)
         room = play.reply_tokens if self.think else max(MOST_QUOTES * (play.reflection_tokens + 2), 64)
         self.limit = min(play.prompt_tokens, context - room)
         require(self.limit > 0, f"replies of {room} tokens fill the model's context of {context}: lower --reply-tokens")
@@ -99,6 +99,9 @@ class Prompter:
         """The same, with other settings for a meta-episode, such as its `episodes` or its `memory`."""
         return Prompter(self.chat, self.rules, replace(self.play, **changes), self.context)
 
+    def opening(self, rules: str) -> Ids:
+        return self.chat.opening(rules + "\n") if self.think else self.chat.opening(rules) + self.chat.after
+
     def heading(self, episode: int) -> Ids:
         """An agent that remembers nothing is not told which episode it is in either."""
         return self.chat.encode(f"\n{episode + 1 if self.needs else 1}.")
@@ -109,7 +112,9 @@ class Prompter:
         kept = self.keep(*(offered[name] for name in self.needs))
         return self.heading(episode) + kept if kept else ()
 
-    def prompt(self, memory: list[Ids], episode: int, log: list[Ids], ask: Ask | None) -> tuple[Ids, int]:
+    def prompt(
+        self, memory: list[Ids], episode: int, log: list[Ids], ask: Ask | None, rules: str = ""
+    ) -> tuple[Ids, int]:
         """The prompt for an action, or with no `ask` for a reflection; and how many parts were dropped.
 
         Over the limit, the oldest episodes go first, then the turns between this one's first and last.
@@ -123,13 +128,14 @@ class Prompter:
             blank = around_blank(ask)
             parts[-1] = encode(ask.view) + parts[-1] + (encode(f" {blank[0]}") if blank else ())
 
-        dropped, size = 0, len(self.head) + sum(map(len, parts))
+        head = self.opening(rules) if rules else self.head
+        dropped, size = 0, len(head) + sum(map(len, parts))
         while size > self.limit:
             if dropped >= len(memory) + max(0, len(log) - 2):
                 raise GameError(f"the rules and a turn take {size} tokens, over {self.limit}: raise --prompt-tokens")
             size -= len(parts.pop(0 if dropped < len(memory) else 2))
             dropped += 1
-        return tuple(chain(self.head, *parts)), dropped
+        return tuple(chain(head, *parts)), dropped
 
     def board(self, ask: Ask) -> Ids:
         """What a turn showed beside its text, as a reflection sees it again."""

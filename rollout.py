@@ -95,7 +95,7 @@ def meta_episode(game: Game, meta: MetaEpisode, prompter: Prompter, seeds: Seeds
         member, deal = meta.task.episode(n, play.deal == "fresh", seeds.luck)
         meta.deals.append(deal)
         episode = game.play(member.opponent, meta.task.seat, deal, seeds.luck)
-        with_boards = yield from play_episode(episode, meta, memory, prompter, seeds.actions)
+        with_boards, rules = yield from play_episode(episode, meta, memory, prompter, seeds.actions)
 
         meta.unplayed = play.episodes - 1 - n
         if not meta.unplayed or (play.stop_at_success and meta.successes[n]):
@@ -103,7 +103,7 @@ def meta_episode(game: Game, meta: MetaEpisode, prompter: Prompter, seeds: Seeds
 
         if prompter.reflects and not lessons_given:
             # What is to be repeated comes from its episode alone, so all who played alike share that part of the tree.
-            prompt, dropped = prompter.prompt([] if prompter.repeats else memory, n, with_boards, None)
+            prompt, dropped = prompter.prompt([] if prompter.repeats else memory, n, with_boards, None, rules)
             turn = Turn("reflection", n, prompt, dropped=dropped)
             turns, lesson = yield from reflect(turn, game, meta.logs[n], prompter, seeds.reflections + n)
             meta.turns += turns
@@ -115,15 +115,16 @@ def meta_episode(game: Game, meta: MetaEpisode, prompter: Prompter, seeds: Seeds
 
 def play_episode(
     episode: Episode, meta: MetaEpisode, memory: list[Ids], prompter: Prompter, seed: int
-) -> Asks[list[Ids]]:
-    """Add an episode to `meta`. Returns its log turn by turn, with each turn's board in it, for the reflection."""
-    n, encode = len(meta.rewards), prompter.chat.encode
+) -> Asks[tuple[list[Ids], str]]:
+    """Add an episode to `meta`. Returns what its reflection needs: each turn with its board, and any rules of its own."""
+    n, encode, rules = len(meta.rewards), prompter.chat.encode, ""
     log: list[Ids] = []
     with_boards: list[Ids] = []
     seen = yield from own_turn(episode, None)
     while isinstance(seen, Ask):
         log.append(encode(seen.text))
-        prompt, dropped = prompter.prompt(memory, n, log, seen)
+        rules = seen.rules or rules
+        prompt, dropped = prompter.prompt(memory, n, log, seen, rules)
         anchor = (seen.text, seen.view) if seen.anchor is None else seen.anchor
         turn = Turn("action", n, prompt, anchor=anchor, dropped=dropped)
         turn, words = yield from act(turn, seen, prompter, seed + len(meta.turns))
@@ -137,7 +138,7 @@ def play_episode(
     meta.logs.append(sum(log, ()) + ending)
     meta.rewards.append(seen.reward)
     meta.successes.append(seen.success)
-    return [*with_boards, ending]
+    return [*with_boards, ending], rules
 
 
 def own_turn(episode: Episode, action: str | None) -> Asks[Ask | End]:

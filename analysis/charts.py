@@ -1,7 +1,6 @@
-"""The report's figures, each returned as SVG. This is the only file that needs matplotlib."""
+"""The report's charts. This is the only file that needs matplotlib."""
 
 import io
-import math
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -13,56 +12,50 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from ..errors import printable
+from .intervals import shown_episodes
+from .page import Chart
 from .records import Record, Variants
 
 HEALTH = """action_entropy reflection_entropy true_reflections valid_actions valid_reflections action_tokens
 flat_groups grad_norm clipped logprob_gap kl trimmed_prompts skipped_updates seconds"""
 POINTS = 150  # in a line over training
 MOST_OPPONENTS = 12
-LOOK: Any = {"text.parse_math": False, "svg.fonttype": "none", "font.size": 9, "legend.frameon": False}
-LOOK |= {"axes.spines.top": False, "axes.spines.right": False, "axes.titlesize": 9}
-LOOK |= {"axes.formatter.useoffset": False, "axes.titley": 1.0}
+LOOK: Any = {"text.parse_math": False, "svg.fonttype": "none", "font.size": 10, "font.family": "sans-serif"}
+LOOK |= {"axes.spines.top": False, "axes.spines.right": False, "axes.formatter.useoffset": False}
 styled = partial(matplotlib.rc_context, LOOK)  # for these charts alone, and not for a notebook's own
+DASHES = {"-": "solid", "--": "dashed", ":": "dotted"}
+Row = dict[str, Any]
 
 
-def panels(titles: Sequence[str], xlabel: str, height: float = 3.4, share: bool = False) -> tuple[Figure, list[Axes]]:
-    """Margins are set in inches, since having matplotlib find them would take most of the report's time."""
-    columns = min(len(titles), 4)
-    rows = math.ceil(len(titles) / columns)
-    figure, total = Figure((11, height * rows + 0.3)), height * rows + 0.3
-    figure.subplots_adjust(0.06, 0.5 / total, 0.99, 1 - 0.3 / total, 0.22, 0.6 / (height - 0.6))
-    axes: list[Axes] = []
-    for i, title in enumerate(titles):
-        axes.append(ax := figure.add_subplot(rows, columns, i + 1, sharey=axes[0] if share and axes else None))
-        ax.set(title=short(title), xlabel=xlabel if i >= len(titles) - columns else "")
-        ax.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-        ax.yaxis.set_major_locator(MaxNLocator(4))
-    return figure, axes
+def panel(xlabel: str, ylabel: str = "") -> Axes:
+    """Margins are set by hand, since having matplotlib find them would take most of the report's time."""
+    ax = Figure((3.3, 2.3)).add_axes((0.22 if ylabel else 0.17, 0.2, 0.74 if ylabel else 0.79, 0.75))
+    ax.set(xlabel=xlabel, ylabel=printable(ylabel)[:20])
+    ax.xaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
+    ax.yaxis.set_major_locator(MaxNLocator(4))
+    return ax
 
 
-def short(name: str) -> str:
-    return printable(name if len(name) <= 60 else f"{name[:25]}...{name[-32:]}")
-
-
-def svg(figure: Figure) -> bytes:
-    """With one legend under all the panels."""
-    entries = {label: line for ax in figure.axes for line, label in zip(*ax.get_legend_handles_labels(), strict=True)}
-    if entries:
-        columns = max(1, min(6, 130 // (8 + max(map(len, entries)))))
-        height, extra = figure.get_figheight(), 0.1 + 0.2 * math.ceil(len(entries) / columns)
-        bottom, top = (
-            (x * height + extra) / (height + extra) for x in (figure.subplotpars.bottom, figure.subplotpars.top)
-        )
-        figure.set_figheight(height + extra)
-        figure.subplots_adjust(bottom=bottom, top=top)
-        figure.legend(entries.values(), entries, loc="lower center", ncols=columns)
-    with warnings.catch_warnings(action="ignore"):  # about glyphs that the browser will supply
-        figure.savefig(file := io.BytesIO(), format="svg", metadata={"Date": None})
-    return file.getvalue()
+def chart(panels: dict[str, Axes], same_scale: bool = False) -> Chart:
+    """Of the panels that have a curve in them."""
+    panels = {title: ax for title, ax in panels.items() if any(line.get_gid() == "curve" for line in ax.lines)}
+    limits = [limit for ax in panels.values() for limit in ax.get_ylim()]
+    result = Chart({}, {})
+    for title, ax in panels.items():
+        if same_scale:
+            ax.set_ylim(min(limits), max(limits))
+        for line in ax.lines:
+            if not (label := str(line.get_label())).startswith("_child"):  # matplotlib's name for a line with none
+                result.key[label] = to_hex(line.get_color()), DASHES[str(line.get_linestyle())]
+        with warnings.catch_warnings(action="ignore"):  # about glyphs that the browser will supply
+            ax.figure.savefig(file := io.BytesIO(), format="svg", metadata={"Date": None}, transparent=True)  # type: ignore[union-attr]
+        result.panels[title] = file.getvalue()
+    return result
 
 
 def style(index: int) -> dict[str, Any]:
@@ -81,104 +74,101 @@ def draw(ax: Axes, seeds: Sequence[Sequence[float | None]], label: str, smooth: 
         sums, counts = (np.pad(a.cumsum(0), ((1, 0), (0, 0))) for a in (values.filled(0), ~np.ma.getmaskarray(values)))
         values = np.ma.divide(sums[high] - sums[low], counts[high] - counts[low])
     x, values = x[values.count(1) > 0], values[values.count(1) > 0]
-    ax.plot(
-        x, values.mean(1), label=short(label), linewidth=1.3, marker="o" if not smooth or len(x) < 3 else "", **look
-    )
+    marker = "o" if not smooth or len(x) < 3 else ""
+    ax.plot(x, values.mean(1), label=label, gid="curve", linewidth=1.3, marker=marker, markersize=4, **look)
     if len(seeds) > 1:
         ax.fill_between(x, values.min(1), values.max(1), color=look["color"], alpha=0.15, linewidth=0)
 
 
-def over_training(ax: Axes, variants: Variants, value: Callable[[dict[str, Any]], float | None]) -> None:
+def over_training(variants: Variants, value: Callable[[Row], float | None], ylabel: str = "") -> Axes:
+    ax = panel("step", ylabel)
     for i, (label, seeds) in enumerate(variants.items()):
         draw(ax, [list(map(value, run.metrics)) for run in seeds], label * (len(variants) > 1), **style(i))
+    return ax
 
 
-def mark_yardsticks(ax: Axes, variants: Variants) -> None:
-    """Those of the first variant with the most episodes, unless a success takes players out of the last one."""
-    label = max(variants, key=lambda label: variants[label][0].settings.play.episodes)
-    run = variants[label][0]
-    alike = [seeds[0] for seeds in variants.values() if seeds[0].settings.play.episodes > 1]
-    whose = "" if all(other.yardsticks == run.yardsticks for other in alike) else f" for {short(label)}"
-    for name, dashes in (("optimal", "--"), ("memoryless", ":")):
-        if (y := run.yardsticks.get(name)) is not None and not run.settings.play.stop_at_success:
-            ax.axhline(y, color="#555", linestyle=dashes, linewidth=1, label=f"{name} {y:.3f}{whose}")
+def mark(ax: Axes, yardsticks: list[dict[str, float]]) -> None:
+    """Each yardstick on which all the panel's curves agree, with its value."""
+    for name, dashes in (("optimal", "--"), ("knowing", "--"), ("memoryless", ":")):
+        values = {round(own[name], 9) if name in own else None for own in yardsticks}
+        if len(values) == 1 and (y := values.pop()) is not None:
+            ax.axhline(y, color="#666", linestyle=dashes, linewidth=1)
+            place = {"transform": ax.get_yaxis_transform(), "va": "bottom" if dashes == "--" else "top"}
+            ax.text(0.02, y, f"{name} {y:.3f}", color="#444", fontsize=9, **place)  # type: ignore[arg-type]
+            ax.margins(y=0.12)
 
 
-def rewards(variants: Variants) -> bytes:
-    (first, *others), count = variants.values(), max(seeds[0].settings.play.episodes for seeds in variants.values())
-    shown = sorted({round(i * (count - 1) / (3 if others else 5)) for i in range(4 if others else 6)})
-
-    def episode(n: int) -> Callable[[dict[str, Any]], float | None]:
-        return lambda row: dict(enumerate(row["reward_by_episode"])).get(n)
-
-    figure, axes = panels([f"episode {n + 1}" for n in shown] if others else [""], "step", share=True)
-    for i, n in enumerate(shown):
-        if others:
-            over_training(axes[i], variants, episode(n))
-        else:
-            draw(axes[0], [list(map(episode(n), run.metrics)) for run in first], f"episode {n + 1}", **style(i))
-    for ax in axes:
-        mark_yardsticks(ax, variants)
-    axes[0].set_ylabel(short(first[0].unit))
-    return svg(figure)
+def in_training(variants: Variants) -> list[dict[str, float]]:
+    """Their yardsticks. There are none if a success takes players out of the last episode."""
+    return [{} if run.settings.play.stop_at_success else run.yardsticks for run, *_ in variants.values()]
 
 
-def within(variants: Variants) -> bytes:
-    curves: dict[str, Callable[[Record], list[float | None]]] = {
-        "first tenth of training": lambda run: run.mean_rewards(late=False),
-        "last tenth so far": lambda run: run.mean_rewards(late=True),
-        "evaluation": lambda run: run.evaluation.get("reward_by_episode", []),
-        "evaluation, held out": lambda run: run.evaluation.get("held_out", {}).get("reward_by_episode", []),
+def episode(n: int) -> Callable[[Row], float | None]:
+    return lambda row: row["reward_by_episode"][n]
+
+
+def rewards(variants: Variants) -> Chart:
+    """One variant's episodes together; or for several, a panel for the first episode and one for the last."""
+    (seeds, *others), yardsticks = variants.values(), in_training(variants)
+    if others:
+        first, last = (over_training(variants, episode(n), seeds[0].unit) for n in (0, -1))
+        mark(first, [{name: x for name, x in own.items() if name == "memoryless"} for own in yardsticks])
+        mark(last, yardsticks)
+        return chart({"the first episode": first, "the last episode": last}, same_scale=True)
+    ax = panel("step", seeds[0].unit)
+    for i, n in enumerate(shown_episodes(seeds[0].settings.play.episodes)):
+        draw(ax, [list(map(episode(n), run.metrics)) for run in seeds], f"episode {n + 1}", **style(i))
+    mark(ax, yardsticks)
+    return chart({"each episode's reward": ax})
+
+
+def within(variants: Variants) -> Chart:
+    def trained(run: Record, late: bool) -> Row:
+        return {"reward_by_episode": run.mean_rewards(late), "yardsticks": run.yardsticks}
+
+    sources: dict[str, Callable[[Record], Row]] = {
+        "early in training": lambda run: trained(run, late=False),
+        "late in training": lambda run: trained(run, late=True),
+        "evaluation": lambda run: run.evaluation,
+        "evaluation, held out": lambda run: run.evaluation.get("held_out", {}),
     }
-    figure, axes = panels(list(curves), "episode", 2.6, share=True)
-    for ax, curve in zip(axes, curves.values(), strict=True):
+    panels = {}
+    for title, source in sources.items():
+        ax, yardsticks = panels.setdefault(title, panel("episode")), []
         for i, (label, seeds) in enumerate(variants.items()):
-            draw(ax, list(map(curve, seeds)), label * (len(variants) > 1), smooth=False, **style(i))
-    for ax in axes[:2]:
-        mark_yardsticks(ax, variants)
-    return svg(figure)
+            curves = [source(run).get("reward_by_episode", []) for run in seeds]
+            if max(map(len, curves)) > 1:
+                draw(ax, curves, label * (len(variants) > 1), smooth=False, **style(i))
+                yardsticks += [{} if seeds[0].settings.play.stop_at_success else source(seeds[0]).get("yardsticks", {})]
+        mark(ax, yardsticks)
+    return chart(panels, same_scale=True)
 
 
-def opponents(variants: Variants) -> bytes | None:
-    """Those that were drawn most often."""
+def opponents(variants: Variants, n: int) -> Chart:
+    """Episode n against those that were drawn most often."""
     rows = [row for seeds in variants.values() for run in seeds for row in run.metrics]
-    names = [
-        name
-        for name, _ in Counter(name for row in rows for name in row["reward_by_opponent"]).most_common(MOST_OPPONENTS)
-    ]
-    if not names:
-        return None
-    figure, axes = panels([name[-30:] for name in names], "step", 2.0, share=True)
-    for ax, name in zip(axes, names, strict=True):
-        over_training(ax, variants, lambda row, name=name: row["reward_by_opponent"].get(name, [None])[-1])  # type: ignore[misc]
-    return svg(figure)
+    counts = Counter(name for row in rows for name in row["reward_by_opponent"])
+
+    def against(name: str) -> Callable[[Row], float | None]:
+        return lambda row: row["reward_by_opponent"][name][n] if name in row["reward_by_opponent"] else None
+
+    names = [name for name, _ in counts.most_common(MOST_OPPONENTS)] if len(counts) > 1 else []
+    return chart({name: over_training(variants, against(name)) for name in names}, same_scale=True)
 
 
-def health(variants: Variants) -> bytes:
+def health(variants: Variants) -> Chart:
     """A metric that never moves is left out."""
     rows = [row for seeds in variants.values() for run in seeds for row in run.metrics]
     names = [name for name in HEALTH.split() if len({row.get(name) for row in rows} - {None}) > 1 or name == "seconds"]
-    figure, axes = panels(names, "step", 2.0)
-    for ax, name in zip(axes, names, strict=True):
-        over_training(ax, variants, methodcaller("get", name))
-    return svg(figure)
+    return chart({name: over_training(variants, methodcaller("get", name)) for name in names})
 
 
-def lineage(run: Record) -> bytes:
-    figure, (scores, budgets) = panels(["validation score", "exploration budget (--explore)"], "step")
+def learners(run: Record) -> Chart:
+    scores, budgets = panel("step"), panel("step")
     rounds = [row for row in run.metrics if "parents" in row]
     for i in range(run.settings.team.learners):
         steps, own = [row["step"] for row in rounds], [row["validation"][i] for row in rounds]
-        scores.plot(steps, own, label=f"learner {i}", linewidth=1, marker=".", **style(i))
-        budgets.plot(
-            [row["step"] for row in run.metrics], [row["learners"][i]["explore"] for row in run.metrics], **style(i)
-        )
-        moves = [
-            (row["step"], row["validation"][i], row["validation"][p]) for row in rounds if (p := row["parents"][i]) != i
-        ]
-        if moves:
-            x, old, new = np.array(moves).T
-            scores.quiver(
-                x, old, 0 * x, new - old, angles="xy", scale_units="xy", scale=1, width=0.004, color=f"C{i % 10}"
-            )
-    return svg(figure)
+        scores.plot(steps, own, label=f"learner {i}", gid="curve", linewidth=1, marker=".", **style(i))
+        explore = [row["learners"][i]["explore"] for row in run.metrics]
+        budgets.plot([row["step"] for row in run.metrics], explore, gid="curve", drawstyle="steps-pre", **style(i))
+    return chart({"validation score, before any is replaced": scores, "exploration budget (--explore)": budgets})

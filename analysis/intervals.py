@@ -1,4 +1,4 @@
-"""Means and their 95% intervals."""
+"""Means and their 95% intervals, and how a table shows them."""
 
 import math
 from statistics import NormalDist
@@ -46,3 +46,8 @@ def cell(mean: float | None, interval: list[float] | None, form: str) -> str:
         return "-"
     wide = interval and interval[1] - interval[0] > 1e-9
     return f"{mean:{form}}" + (f" [{interval[0]:{form}}, {interval[1]:{form}}]" if interval and wide else "")
+
+
+def shown_episodes(count: int) -> list[int]:
+    """Those that get a column, from 0: all of up to three, or else the first, the middle one and the last."""
+    return sorted({0, (count - 1) // 2, count - 1})

@@ -75,7 +75,8 @@ def lay_out(experiments: dict[str, Experiment], out: Path) -> dict[str, dict[str
                 settings = for_new_run(given).settings
                 test = test_of(experiment, settings)
             tables[name][variant] = own = []
-            for seed in range(1 if settings.run.steps == 0 and settings.run.model != "tiny" else experiment.seeds):
+            has_seed = settings.run.steps or config.from_scratch(settings.run.model)
+            for seed in range(experiment.seeds if has_seed else 1):
                 seeded, folder = settings.but(seed=seed), out / slug(name) / slug(variant) / f"seed-{seed}"
                 require(
                     folder not in folders.values(), f"{name}: {variant} and another variant both name {folder.parent}"

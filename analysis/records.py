@@ -22,12 +22,15 @@ class Record:
         for row in self.metrics:
             formats.check_metrics(row, folder / "metrics.jsonl", self.settings.play.episodes)
         lines = runs.whole_lines(log := folder / "transcripts.jsonl")
-        self.transcripts = [runs.parsed(lines[i], log) for i in sorted({0, len(lines) // 2, len(lines) - 1}) if lines]
-        for transcript in self.transcripts:
-            formats.check(transcript, log, step=int, opponent=str, rewards=list[float], turns=list[dict])
+        self.transcript = runs.parsed(lines[len(lines) // 2], log) if lines else {}  # from the middle of training
+        if lines:
+            formats.check(
+                self.transcript, log, step=int, opponent=str, logs=list[str], rewards=list[float], turns=list[dict]
+            )
         if self.unknown:
             note(f"this nanomage lacks {runs.named(self.unknown)}, which {folder} has")
         self.evaluations = runs.read_evaluations(folder)
+        self.untrained = runs.untrained_evaluation(folder)
         self.evaluation: dict[str, Any] = {}  # the one to compare, which `read` picks
 
     def current(self, flags: str) -> dict[str, Any]:
@@ -38,6 +41,22 @@ class Record:
     @property
     def unit(self) -> str:
         return next((report["unit"] for report in self.evaluations.values()), "reward")
+
+    @property
+    def game(self) -> str:
+        return loading.label(self.settings.game.env)
+
+    @property
+    def reflects(self) -> bool:
+        return bool(self.transcript.get("lessons") or self.evaluations.get("", {}).get("reflections"))
+
+    @property
+    def has_opponents(self) -> bool:
+        return any(report.get("seats", len(report.get("by_seat", ()))) > 1 for report in self.evaluations.values())
+
+    @property
+    def member_word(self) -> str:
+        return "opponent" if self.has_opponents else "class of task"
 
     def mean_rewards(self, late: bool) -> list[float | None]:
         """Of each episode, over the first or the last tenth of training so far."""
@@ -76,12 +95,20 @@ def read(folders: Sequence[Path]) -> Variants:
     every = list(map(Record, dict.fromkeys(run.resolve() for folder in folders for run in find(folder))))
     flags = usual_flags(every)
     alike: dict[tuple[Settings, str], list[Record]] = {}
-    incidental = {name: Settings.of({}).flat()[name] for name in ("seed", "out", *INCIDENTAL)}
     for record in every:
         record.evaluation = record.current(flags)
-        alike.setdefault((record.settings.but(**incidental), runs.named(record.unknown)), []).append(record)
+        alike.setdefault((essence(record.settings), runs.named(record.unknown)), []).append(record)
     groups = [(settings, seeds) for (settings, _), own in alike.items() for seeds in without_repeats(own)]
     return {label: seeds for label, (_, seeds) in zip(labels(groups), groups, strict=True)}
+
+
+def essence(settings: Settings) -> Settings:
+    """Without the seed, and what leaves the learning alone."""
+    return settings.but(**{name: Settings.of({}).flat()[name] for name in ("seed", "out", *INCIDENTAL)})
+
+
+def differing(variants: list[Settings]) -> list[str]:
+    return [name for name in variants[0].flat() if len({settings.flat()[name] for settings in variants}) > 1]
 
 
 def usual_flags(every: list[Record]) -> str:
@@ -106,20 +133,18 @@ def labels(groups: list[tuple[Settings, list[Record]]]) -> list[str]:
     """The first way of naming that tells the variants apart: by a few of their flags, or by their folders."""
 
     def by_flags(names: Sequence[str]) -> list[str]:
-        def shown(value: Any) -> str:
-            return " ".join(map(str, value)) or "none" if isinstance(value, tuple) else str(value)
+        def shown(name: str, value: Any) -> str:
+            return f"no {cli.flag(name)}" if value is None or value == () else cli.spelled({name: value})
 
-        return [
-            " ".join(f"{cli.flag(name)} {shown(settings.flat()[name])}" for name in names) for settings, _ in groups
-        ]
+        return [" ".join(shown(name, settings.flat()[name]) for name in names) for settings, _ in groups]
 
-    differing = [name for name in groups[0][0].flat() if len({settings.flat()[name] for settings, _ in groups}) > 1]
+    names = differing([settings for settings, _ in groups])
     folders = [seeds[0].folder for _, seeds in groups]
     homes = [folder.parent if folder.name.startswith("seed-") else folder for folder in folders]  # a sweep's variants
     ways = [
-        by_flags(differing or ("env", "model", "memory")) if len(differing) <= 2 else [],
+        by_flags(names or ("env", "model", "memory")) if len(names) <= 3 else [],
         [home.name for home, folder in zip(homes, folders, strict=True) if home != folder],
-        by_flags([name for name in differing if name in ("env", "model", "preset", "memory", "style", "deal")]),
+        by_flags([name for name in names if name in ("env", "model", "preset", "memory", "style", "deal")]),
         *(["/".join(home.parts[-depth:]) for home in homes] for depth in (1, 2, 3)),
     ]
     return next((way for way in ways if len(set(way)) == len(groups)), list(map(str, folders)))

@@ -11,8 +11,10 @@ from ..errors import printable
 from ..population import Member, Task
 from ..rollout import MetaEpisode
 from ..runner import opponents
-from .intervals import cell, estimate, merged
+from .intervals import cell, estimate, merged, shown_episodes
 from .trial import Weighted
+
+MOST_BESTS = 32  # members, past which each one's best is not computed
 
 
 def figures(results: Weighted, exact: bool, episodes: int, by_task: bool = False) -> dict[str, Any]:
@@ -39,6 +41,7 @@ def figures(results: Weighted, exact: bool, episodes: int, by_task: bool = False
         columns = [column(value, n, everyone=name == "pass_at") for n in range(episodes)]
         pairs = [estimate(each, exact, share=name != "reward_by_episode") for each in columns]
         report |= {name: [mean for mean, _ in pairs], f"{name}_ci": [interval for _, interval in pairs]}
+    report["total"], report["total_ci"] = estimate(column(lambda meta, _: sum(meta.rewards), 0, True), exact)
     return report
 
 
@@ -58,13 +61,10 @@ def summarise(
     by_member = grouped(results, lambda task: task.member.name)
     yardsticks = opponents.yardsticks(game, pool, settings)
     report: dict[str, Any] = {"exact": exact} | with_seats(results) | {"yardsticks": yardsticks, "headroom": None}
+    best, floor = ceiling(yardsticks), yardsticks.get("memoryless", math.inf)
     # Those who stop at a success are missing from the last episode, so its mean compares with nothing.
-    if (
-        yardsticks.get("optimal", -math.inf) > yardsticks.get("memoryless", math.inf) + 1e-9
-        and not settings.play.stop_at_success
-    ):
-        gained = report["reward_by_episode"][-1] - yardsticks["memoryless"]
-        report["headroom"] = gained / (yardsticks["optimal"] - yardsticks["memoryless"])
+    if best is not None and best > floor + 1e-9 and not settings.play.stop_at_success:
+        report["headroom"] = (report["reward_by_episode"][-1] - floor) / (best - floor)
     actions = [(turn.valid, weight) for meta, weight in results for turn in meta.turns if turn.kind == "action"]
     forms = [(turn.quotes, weight) for meta, weight in results for turn in meta.turns if turn.quotes is not None]
     return report | {
@@ -73,6 +73,19 @@ def summarise(
         "trimmed_prompts": sum(turn.dropped > 0 for meta, _ in results for turn in meta.turns),
         "by_opponent": {member.name: with_seats(by_member.get(member.name, [])) for member in pool},
     }
+
+
+def ceiling(yardsticks: dict[str, float]) -> float | None:
+    return yardsticks.get("optimal", yardsticks.get("knowing"))
+
+
+def add_bests(report: dict[str, Any], game: envs.Game, pool: list[Member], settings: Settings) -> None:
+    """The best last episode against the pool, and against each member if it were the only one."""
+    if (best := ceiling(report["yardsticks"])) is not None and len(pool) <= MOST_BESTS:
+        report["best"] = best
+        for member in pool:
+            alone = opponents.yardsticks(game, population.weighed([member]), settings)
+            report["by_opponent"][member.name]["best"] = ceiling(alone)
 
 
 def grouped(results: Weighted, key: Callable[[Task], Any]) -> dict[Any, Weighted]:
@@ -88,17 +101,23 @@ def which_step(report: dict[str, Any]) -> str:
 
 
 def table(report: dict[str, Any]) -> str:
-    def cells(part: dict[str, Any]) -> list[str]:
-        rewards = zip(part["reward_by_episode"], part["reward_by_episode_ci"], strict=True)
-        passes = zip(part["pass_at"], part["pass_at_ci"], strict=True)
-        return [cell(*pair, "+.3f") for pair in rewards] + [cell(*pair, ".0%") for pair in passes]
+    count = len(report["pass_at"])
+    shown = shown_episodes(count)
+    is_short = count == len(shown)  # or else the total takes the place of the earlier Pass@k
+    passes = shown if is_short else shown[-1:]
 
-    numbers = range(1, len(report["pass_at"]) + 1)
+    def cells(part: dict[str, Any]) -> list[str]:
+        rewards = [cell(part["reward_by_episode"][n], part["reward_by_episode_ci"][n], "+.3f") for n in shown]
+        total = [] if is_short else [cell(part["total"], part["total_ci"], "+.3f")]
+        return [*rewards, *total, *(cell(part["pass_at"][n], part["pass_at_ci"][n], ".0%") for n in passes)]
+
+    head = [*(printable(f"{report['unit']} {n + 1}") for n in shown), *([] if is_short else ["total"])]
+    head += [f"Pass@{n + 1}" for n in passes]
     blocks = [which_step(report)] if "step" in report else []
     for title, part in [("pool", report), ("held out", report.get("held_out"))]:
         if not part:
             continue
-        rows = [[title, *(printable(f"{report['unit']} {n}") for n in numbers), *(f"Pass@{n}" for n in numbers)]]
+        rows = [[title, *head]]
         rows += [[printable(name), *cells(own)] for name, own in part["by_opponent"].items()]
         if "second" in part["by_seat"]:
             rows += [[f"{seat} seat", *cells(own)] for seat, own in part["by_seat"].items()]
@@ -119,9 +138,10 @@ def table(report: dict[str, Any]) -> str:
         notes += [f"learner {part['learner']}, the best on validation"] if "learner" in part else []
         notes += [f"{part['trimmed_prompts']} prompts trimmed to fit"] if part["trimmed_prompts"] else []
         shares = [
-            f"{word} by episode "
-            + ", ".join(cell(*pair, ".0%") for pair in zip(part[key], part[f"{key}_ci"], strict=True))
+            f"{word} by episode " + ", ".join(cell(part[key][n], part[f"{key}_ci"][n], ".0%") for n in shown)
             for word, key in (("won", "success_by_episode"), ("below 0", "lost_by_episode"))
         ]
-        blocks.append("\n".join([*lines, "; ".join(shares), "; ".join(notes)]))
+        every = "by episode " + " ".join(cell(mean, None, "+.2f") for mean in part["reward_by_episode"])
+        lines.append("; ".join(shares) if is_short else every)
+        blocks.append("\n".join([*lines, "; ".join(notes)]))
     return "\n\n".join(blocks)

@@ -31,7 +31,7 @@ TIMED = {"decode": "Qwen3-4B", "paper": "Qwen3-4B", "generate": "Qwen3-0.6B", "g
 
 @dataclass(frozen=True)
 class Options:
-    """Whole runs, a step of the paper's size, decoding, and transformers beside us. Under ten minutes on an H100."""
+    """Whole runs, a step of the paper's size, decoding, and transformers beside us."""
 
     parts: tuple[Part, ...] = get_args(Part)
     """What to try."""

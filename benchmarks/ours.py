@@ -79,9 +79,9 @@ def steps(job: Job) -> Job:
     shares = [6 * n / (row["seconds"] - row["rollout_seconds"]) / rate for row, n in zip(rows, work, strict=True)]
     return {
         "seconds": [row["seconds"] for row in rows],
-        "rollout_seconds": median(row["rollout_seconds"] for row in rows),
-        "tokens": median(row["rollout_tokens"] + row["update_tokens"] for row in rows),
-        "update_share_of_matmul_rate": median(shares),
+        "rollout_seconds": [row["rollout_seconds"] for row in rows],
+        "tokens": [row["rollout_tokens"] + row["update_tokens"] for row in rows],
+        "update_share_of_matmul_rate": shares,
         "matmul_gflops": rate / 1e9,
         "work": describe(net) | {"steps": played, "group_size": args.tasks.group_size, "frozen": net.frozen},
     }

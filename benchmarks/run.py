@@ -20,7 +20,7 @@ from typing import Any, Literal
 HERE = Path(__file__).resolve().parent
 runpy.run_path(str(HERE.parent / "__main__.py"))  # which makes this checkout the package
 
-from nanomage.config import Run
+from nanomage.config import Run, from_scratch
 from nanomage.errors import one_line, require
 from nanomage.runner import cli
 
@@ -69,7 +69,9 @@ def side(script: str, job: dict[str, Any], python: str | Path = sys.executable) 
             env["OMP_NUM_THREADS"] = str(job["threads"])
         done = subprocess.run([python, HERE / f"{script}.py", file], stdout=sys.stderr, env=env)
         require(done.returncode == 0, f"{script} failed on {job['row']}: see above")
-        return json.loads(file.read_text())
+        result = json.loads(file.read_text())
+    print(f"{job['row']}: {script} took {result.get('seconds')} s", file=sys.stderr, flush=True)
+    return result
 
 
 def with_random_weights(source: str, folder: str) -> str:
@@ -103,16 +105,20 @@ def compare(row: str, options: Options) -> list[dict[str, Any]]:
     if options.vllm_python and row.startswith("generate"):
         peers["vLLM"] = side("peer_vllm", job, options.vllm_python)
 
-    def columns(prefix: str, result: dict[str, Any]) -> dict[str, Any]:
-        result = result | {"seconds": median(result["seconds"]), "all_seconds": result["seconds"]}
-        return {f"{prefix}_{name}": value for name, value in result.items()}
+    def columns(prefix: str, result: dict[str, Any], runs: int) -> dict[str, Any]:
+        """Steps differ in their work, so both sides' medians are of those that the peer took."""
+        first = slice(runs if row.startswith("step") else None)
+        medians = {name: median(x[first]) if isinstance(x, list) else x for name, x in result.items()}
+        return {f"{prefix}_{name}": x for name, x in (medians | {"all_seconds": result["seconds"]}).items()}
 
     rows: list[dict[str, Any]] = [
-        {"name": row + "-vllm" * (name == "vLLM"), "peer": name} | columns("ours", ours) | columns("peer", result)
+        {"name": row + "-vllm" * (name == "vLLM"), "peer": name}
+        | columns("ours", ours, len(result["seconds"]))
+        | columns("peer", result, len(result["seconds"]))
         for name, result in peers.items()
     ]
     return [row | {"speedup": row["peer_seconds"] / row["ours_seconds"]} for row in rows] or [
-        {"name": row, "peer": None, "peer_seconds": None} | columns("ours", ours)
+        {"name": row, "peer": None, "peer_seconds": None} | columns("ours", ours, options.repeats)
     ]
 
 
@@ -122,7 +128,10 @@ def main() -> None:
         cli.check_range(vars(options), "repeats seconds_each patience", 1)
         installed = find_spec("trl") and find_spec("psutil")
         require(installed or not options.peers, "the peers are not installed: pip install '.[bench]'")
-        require(not options.peers or options.model != "tiny", "the peers need a saved model: give a run's model folder")
+        require(
+            not (options.peers and from_scratch(options.model)),
+            "the peers need a saved model: give a run's model folder",
+        )
         if options.random_weights:
             options = replace(options, model=with_random_weights(options.model, folder))
         rows = [result for row in options.rows for result in compare(row, options)]

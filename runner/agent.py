@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import transformers
 
 from .. import model, prompts
 from ..advantage import Stats
-from ..config import Play, Settings
+from ..config import Play, Settings, from_scratch
 from ..engine import chat, distributed, files, hardware, lora
 from ..engine.backward import Reference, Trainer
 from ..engine.cache import Cache
@@ -25,6 +26,7 @@ from ..rollout import Group
 from .budget import check_fit, fewer_weights, token_budget
 from .game_check import sample_texts
 
+MOST_TEXTS = 100_000  # that the tiny model's tokenizer is made from
 Record = dict[str, Any]
 Step = tuple[list[Group], Record]
 
@@ -114,11 +116,11 @@ def load(source: str, game: Game, settings: Settings, training: bool = False, ad
     transformers.logging.set_verbosity_error()
     device, dtype = hardware.pick(settings.hardware.device, settings.hardware.dtype)
     thinking = settings.play.thinking and settings.play.style == "think"
-    if source == "tiny":
+    if shape := from_scratch(source):
         label = [settings.play.label] if settings.play.label not in prompts.WORDS else []
         form = [f" {line}" for line in game.FORM] if settings.play.form else []
-        text = chat.tiny([*sample_texts(game), *prompts.WORDS, *label, *form], thinking)
-        agent = Agent(model.tiny(text.vocab, min(text.eos), settings.run.seed, device, dtype), text)
+        text = chat.tiny([*islice(sample_texts(game), MOST_TEXTS), *prompts.WORDS, *label, *form], thinking)
+        agent = Agent(model.tiny(text.vocab, min(text.eos), settings.run.seed, device, dtype, *shape), text)
     else:
         folder, config = files.read_config(source)
         text = chat.load(folder, thinking)

@@ -54,7 +54,7 @@ def recorded_as_moved(settings: Settings) -> Inputs:
 @contextmanager
 def opened(settings: Settings, agent: Agent, quiet: bool) -> Iterator[Path]:
     """The run folder, new or resumed, with the first process as its only writer."""
-    first, stem = distributed.RANK == 0, Path(settings.game.env).stem.removeprefix("python:")
+    first, stem = distributed.RANK == 0, loading.label(settings.game.env)
     with distributed.joined(agent.model.device), hardware.settled_heap():
         distributed.gather([None])  # all have seen that --out is unused, before it is used
         [run] = distributed.gather([settings.run.resume or runs.create(settings.run.out, stem)] if first else [])

@@ -45,6 +45,9 @@ def check_ranges(values: Values) -> None:
     cli.check_range(values, "top_p eval_top_p", 0, 1, above=True)
     cli.check_range(values, "select_share", 0, 0.5)
     cli.check_range(values, "betas frozen", 0, 0.99999)
+    if shape := config.from_scratch(values["model"]):
+        fits = 0 < shape[0] <= 64 and 0 < shape[1] <= 2048 and shape[1] % 8 == 0
+        require(fits, f"--model {values['model']} must have 1 to 64 layers, and a width up to 2048 that 8 divides")
     require(values["switch_at"] != 1, "--switch-at 1 would switch before any play: give 2 or more, or 0 for never")
     # Far above real use. Past these, a slip of the finger would fill the memory in silence.
     cli.check_range(values, "steps", 0, 10**9)

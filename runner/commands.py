@@ -89,6 +89,8 @@ def play(words: list[str]) -> tuple[PlayFlags, Measuring]:
     require("run" in given, "give the agent's folder: --run RUN")
     own, saved = cli.own(PlayFlags, given), runs.read_settings(given["run"])[0]
     given = {name: x for name, x in given.items() if name not in ("opponent", "seed")} | {"switch_at": 0}
+    if saved["deal"] == "either" and not own.opponent:  # a person would rather have new cards
+        given.setdefault("deal", "fresh")
     if own.opponent:
         given["opponents"] = (own.opponent,)
     elif any(map(opponents.saved_run, (*saved["opponents"], *saved["join"]))):
@@ -115,7 +117,9 @@ def sweep(words: list[str]) -> tuple[SweepFlags, list[str]]:
 
 def check(words: list[str]) -> Settings:
     given = cli.given(CheckFlags, words)
-    require(given.get("model") != "tiny", "--model tiny has no files to check: give a run's model folder")
+    require(
+        not config.from_scratch(given.get("model", "")), "--model tiny has no files to check: give a run's model folder"
+    )
     return flags.for_new_run(given).settings
 
 

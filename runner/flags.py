@@ -54,10 +54,14 @@ def with_full_paths(values: Values) -> Values:
     def full(path: str) -> str:
         return str(Path(os.path.expanduser(path)).resolve())
 
+    def full_game(part: str) -> str:
+        game = part.removeprefix(loading.HELD_OUT)
+        return part.removesuffix(game) + full(game) if loading.is_file(game) else part
+
     paths: Values = {name: values[name].resolve() for name in ("levels", "data") if values.get(name)}
-    if loading.is_file(values.get("env", "")):
-        paths["env"] = full(values["env"])
-    if values.get("model", "tiny") != "tiny" and Path(full(values["model"])).is_dir():
+    if "env" in values:
+        paths["env"] = "+".join(map(full_game, loading.parts(values["env"])))
+    if not config.from_scratch(values.get("model", "tiny")) and Path(full(values["model"])).is_dir():
         paths["model"] = full(values["model"])
     for name in values.keys() & {"opponents", "join"}:
         paths[name] = tuple(f"run:{full(str(run))}" if (run := opponents.saved_run(x)) else x for x in values[name])

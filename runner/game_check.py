@@ -10,6 +10,7 @@ from typing import Any
 from ..envs import BLANK, LIVE, WAIT, Ask, End, Episode, Game, Luck, advance
 from ..errors import UserError, require
 from .guard import blaming
+from .opponents import Rival
 
 
 def check(game: Game, file: str, invalid_moves: bool, seeds: int = 200) -> None:
@@ -92,16 +93,20 @@ def check_duel(game: Game, deal: int, mirrored: int, seed: int, chooser: Luck, i
 
 
 def random_play(episode: Episode, rng: random.Random) -> Iterator[Ask | End]:
+    """A LIVE opponent makes no valid move."""
     action = None
-    while isinstance(seen := advance(episode, action), Ask):
-        yield seen
-        action = rng.choice(seen.actions).replace(BLANK, seen.text)
+    while not isinstance(seen := advance(episode, action), End):
+        action = None
+        if seen is not WAIT:
+            yield seen
+            action = rng.choice(seen.actions).replace(BLANK, seen.text)
     yield seen
 
 
 def sample_texts(game: Game, episodes: int = 200, with_rewards: bool = False) -> Iterator[str]:
     """What a random player reads and writes: the tiny model's vocabulary."""
     luck, opponents = Luck(0), [game.opponent(name) for name in game.pool(8)]
+    opponents = [LIVE if isinstance(opponent, Rival) else opponent for opponent in opponents]
     tasks = [(opponent, deals) for opponent in opponents if (deals := game.deals(opponent, "train"))]
     yield game.RULES
     for i in range(episodes):
@@ -111,5 +116,6 @@ def sample_texts(game: Game, episodes: int = 200, with_rewards: bool = False) ->
             yield seen.text
             if isinstance(seen, Ask):
                 yield from (seen.view, *(f" {action}" for action in seen.actions))
+                yield from [seen.rules] if seen.rules else []
             elif with_rewards:
                 yield f"{seen.reward} {seen.success}"

@@ -143,7 +143,7 @@ def checked_ask(seen: Any) -> Ask:
     actions, idle = strings(seen.actions, "actions"), strings(seen.idle, "idle")
     if not 0 < len(set(actions)) == len(actions):
         raise UserError(f"actions must be one or more different strings, not {seen.actions!r}")
-    check_texts(seen.text, seen.view, seen.picture, seen.hint, "".join(actions))
+    check_texts(seen.text, seen.view, seen.picture, seen.hint, seen.rules, "".join(actions))
     hash(seen.anchor)
     return seen._replace(actions=actions, idle=idle)
 

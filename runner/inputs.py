@@ -7,6 +7,7 @@ import hashlib
 import os
 import zlib
 from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -48,8 +49,8 @@ def of_game(settings: Settings, game: envs.Game) -> Inputs:
     """All but the base model. The games that come with nanomage go by its version."""
     found: Inputs = {}
     env, levels, data = settings.game.env, settings.game.levels, settings.game.data
-    if loading.is_file(env):
-        found["--env"] = {"source": env, "sha256": digest(loading.with_neighbours(Path(env)))}
+    if files := [Path(game) for game in loading.games_in(env) if loading.is_file(game)]:
+        found["--env"] = {"source": env, "sha256": digest(chain(*map(loading.with_neighbours, files)))}
     elif loading.is_users(env):
         found["--env"] = {"source": env, "sha256": env.rpartition("-")[2]}
     if levels:
@@ -113,7 +114,8 @@ def may_have_moved(run: Path, name: str, old: Any, new: Any) -> bool:
         folders = [(opponents.saved_run(a), opponents.saved_run(b)) for a, b in zip(old, new, strict=False) if a != b]
         moved = [a and b and (f"run:{a}" in recorded(run) or not a.exists()) for a, b in folders]
         return len(old) == len(new) and all(moved)
-    if name not in ("env", "levels", "data", "model") or not (Path(new).is_absolute() or loading.is_users(str(new))):
+    is_users = name == "env" and loading.same_game(old, new)
+    if not (is_users or (name in ("levels", "data", "model") and Path(new).is_absolute())):
         return False
     return f"--{name}" in recorded(run) or (old is not None and Path(old).is_absolute() and not Path(old).exists())
 

@@ -4,12 +4,14 @@ import ast
 import hashlib
 import importlib
 import pkgutil
+import re
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import fields
 from functools import cache
+from itertools import zip_longest
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,21 +19,39 @@ from typing import Any
 from .. import envs, errors
 from ..config import Settings
 from ..envs import Game
-from ..errors import require
-from . import game_check, opponents
+from ..errors import UserError, require
+from . import game_check, mixture, opponents
 from .guard import blaming, guarded, guarded_call
 
 Names = dict[str, Any]  # what a game defines
 OURS = Path(__file__).resolve().parent.parent
 METHODS = ("pool", "opponent", "deals", "yardsticks", "other_side")
 TABLES = ("OPPONENTS", "WEIGHTS", "VARIANTS", "DEFAULTS", "TINY", "TINY_FRESH", "MAGE", "PAPER")
+BRIDGES = ("openspiel", "textarena")  # `--env BRIDGE:NAME` is what its `from_name` returns. Each is an extra
+HELD_OUT = "held-out:"
 LENDING = threading.RLock()
 ADOPTED: dict[str, Names] = {}  # games that were handed over from Python
 NEIGHBOURS: set[str] = set()  # modules that a game's file has imported from beside it
 
 
 def is_file(env: str) -> bool:
-    return env.endswith(".py")
+    return env.endswith(".py") and len(parts(env)) == 1
+
+
+def parts(env: str) -> list[str]:
+    """The games that + joins. A file's path may have a + of its own."""
+    ours = rf"(?:{'|'.join(built_in())}|(?:{'|'.join(BRIDGES)}):[^+]*)"
+    return re.findall(rf"((?:{HELD_OUT})?(?:{ours}|.+?\.py|.+))(?:\+|$)", env) or [env]
+
+
+def games_in(env: str) -> list[str]:
+    return [part.removeprefix(HELD_OUT) for part in parts(env)]
+
+
+def label(env: str) -> str:
+    """A short name, which will do for a folder."""
+    names = [Path(game).stem if is_file(game) else game.partition("(")[0].rpartition(":")[2] for game in games_in(env)]
+    return "+".join(names)
 
 
 def is_users(env: str) -> bool:
@@ -40,11 +60,13 @@ def is_users(env: str) -> bool:
 
 def same_game(a: str, b: str) -> bool:
     """One game of a user's in place of another is taken to be the same, moved or edited."""
-    return a == b or (is_users(a) and is_users(b))
+    pairs = zip_longest(games_in(a), games_in(b), fillvalue="")
+    return all(one == other or (is_users(one) and is_users(other)) for one, other in pairs)
 
 
+@cache
 def built_in() -> list[str]:
-    return [module.name for module in pkgutil.iter_modules([str(OURS / "games")])]
+    return [module.name for module in pkgutil.iter_modules([str(OURS / "games")]) if module.name not in BRIDGES]
 
 
 def with_neighbours(game: Path) -> list[Path]:
@@ -117,14 +139,38 @@ def adopt(game: object) -> str:
 
 @cache
 def definitions(env: str) -> Names:
+    if len(parts(env)) > 1 or env.startswith(HELD_OUT):
+        return mixed(env)
     if is_file(env):
         return run(Path(env))
     if is_users(env):
         require(env in ADOPTED, f"the game {env} was defined in Python: pass it again from there, as env=")
         return ADOPTED[env]
-    require(env in built_in(), f"--env {env} is not a game: choose from {', '.join(built_in())}, or give a .py file")
+    bridge, _, name = env.partition(":")
+    if bridge in BRIDGES and name:
+        try:
+            names = ours(bridge)
+        except ImportError as error:
+            raise UserError(f"--env {env} needs its extra ({error}): pip install '.[{bridge}]'") from error
+        return {"__file__": names["__file__"]} | names["from_name"](name)
+    known = ", ".join([*built_in(), *(f"{bridge}:NAME" for bridge in BRIDGES)])
+    require(env in built_in(), f"--env {env} is not a game: choose from {known}, or give a .py file")
+    return ours(env)
+
+
+def ours(module: str) -> Names:
     with lent(envs=envs):
-        return vars(importlib.import_module(f"nanomage.games.{env}"))
+        return vars(importlib.import_module(f"nanomage.games.{module}"))
+
+
+def mixed(env: str) -> Names:
+    trained: dict[str, Game] = {}
+    held_out: dict[str, Game] = {}
+    for part, game in zip(parts(env), games_in(env), strict=True):
+        require(label(game) not in trained | held_out, f"--env {env} has two games called {label(game)}")
+        (trained if part == game else held_out)[label(game)] = by_name(game)
+    require(trained, f"--env {env} holds out every game: add one to train on, with +")
+    return mixture.names(trained, held_out)
 
 
 def build(names: Names, users: bool) -> Game:
@@ -157,11 +203,13 @@ def load(settings: Settings) -> Game:
 
 def checked(settings: Settings) -> Game:
     """The game, after some random play if it is a user's. That is done once for each reply style."""
-    game, env = load(settings), settings.game.env
+    game, style = load(settings), settings.play.style
     passed = vars(game).setdefault("checked_styles", set())
-    if is_users(env) and settings.play.style not in passed:
-        game_check.check(game, definitions(env)["__file__"], invalid_moves=settings.play.style == "think")
-        passed.add(settings.play.style)
+    if style not in passed:
+        for env in filter(is_users, games_in(settings.game.env)):
+            own = game if env == settings.game.env else by_name(env)
+            game_check.check(own, definitions(env)["__file__"], invalid_moves=style == "think")
+        passed.add(style)
     return game
 
 

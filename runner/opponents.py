@@ -40,7 +40,7 @@ def or_rival(game: Game) -> Callable[[str], Any]:
 
 
 def rivals(game: Game, tasks: Tasks) -> list[Rival]:
-    return [each for each in map(game.opponent, tasks.named) if isinstance(each, Rival)]
+    return [each for each in map(game.opponent, population.names(game, tasks)) if isinstance(each, Rival)]
 
 
 def tested(game: Game, settings: Settings) -> tuple[list[Member], Split]:

@@ -169,6 +169,14 @@ def read_evaluations(folder: Path) -> dict[str, dict[str, Any]]:
     return {report["flags"]: report for report in sorted(reports, key=lambda report: report["step"])}
 
 
+def untrained_evaluation(folder: Path) -> dict[str, Any]:
+    """Training's own, from before its first step, if it made one."""
+    if not (file := folder / "evaluations/step-0-training.json").exists():
+        return {}
+    formats.check_evaluation(report := read_json(file), file)
+    return report
+
+
 def write_config(folder: Path, settings: Settings) -> None:
     write_json(folder / "config.json", {"format": formats.FORMAT} | settings.flat() | {"out": folder, "resume": None})
 

@@ -4,8 +4,10 @@ import importlib
 import re
 from functools import reduce
 
+import nbformat
 import pytest
 from conftest import ROOT
+from nbclient import NotebookClient
 
 from nanomage.examples import lesson
 
@@ -44,3 +46,14 @@ def test_each_exercise_edits_a_line_that_is_there():
         source = (ROOT / file).read_text("utf-8")
         assert source.count(before) == 1
         compile(source.replace(before, after), file, "exec")
+
+
+def test_the_notebook_runs_and_draws_its_curve(tmp_path, monkeypatch):
+    (tmp_path / "nanomage").symlink_to(ROOT)  # so that it finds this checkout, and installs nothing
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    source = (ROOT / "examples/class.ipynb").read_text("utf-8")
+    assert source.count("STEPS = 70") == 1
+    notebook = nbformat.reads(source.replace("STEPS = 70", "STEPS = 2"), 4)
+    NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
+    shown = str([cell.get("outputs") for cell in notebook.cells])
+    assert shown.count("data:image/svg+xml") == 2 and "paid for wins" in shown and "stderr" not in shown

@@ -54,7 +54,15 @@ def test_watching(call, refused, run, monkeypatch):
 
 def test_a_one_player_game_is_watched(call):
     call(train, *QUICK, "--env", "probe", "--steps", 0, "--out", "probe")
-    assert call(play, "--run", "probe").count("you take") == 3
+    printed = call(play, "--run", "probe")
+    assert printed.count("you take") == 3 and "only be watched: it has one player" in printed
+
+
+def test_a_person_gets_new_cards_from_an_agent_that_trained_on_either_deal(call, monkeypatch):
+    call(train, *QUICK, "--deal", "either", "--steps", 0, "--pop-size", 1, "--out", "run")
+    monkeypatch.setattr("sys.stdin", io.StringIO("bet\ncall\n" * 20))
+    printed = call(play, "--run", "run", "--seed", 0, "--seat", "first", "--episodes", 8)
+    assert len(set(re.findall(r"(\w+): you \[", printed))) > 1 and "replays" not in printed
 
 
 def test_the_last_board_shows_how_the_game_ended(call):

@@ -1,0 +1,31 @@
+"""What an evaluation keeps of the play itself, for the report: a few tasks, and the commonest reflections."""
+
+import random
+from collections import Counter, defaultdict
+from typing import Any
+
+from ..engine.chat import Chat
+from ..runner import metrics
+from .trial import Weighted
+
+TASKS = 3
+REFLECTIONS = 3  # for each member of the pool
+
+
+def tasks(results: Weighted, chat: Chat) -> list[dict[str, Any]]:
+    """The draw looks at the tasks and not at the play, so every checkpoint shows the same ones."""
+    by_task = {(meta.task.member.name, meta.task.seat, meta.task.deal): meta for meta, _ in reversed(results)}
+    drawn = random.Random(0).sample(sorted(by_task), min(TASKS, len(by_task)))
+    return [metrics.outline(by_task[task], chat) for task in drawn]
+
+
+def reflections(results: Weighted, chat: Chat) -> dict[str, list[tuple[str, float]]]:
+    """By whom the episode was against: each text, and its share of those written."""
+    written: dict[str, Counter] = defaultdict(Counter)
+    for meta, weight in results:
+        for n, lesson in enumerate(meta.lessons):
+            written[meta.task.facing(n).name][lesson] += weight
+    return {
+        name: [(chat.decode(lesson), share / own.total()) for lesson, share in own.most_common(REFLECTIONS)]
+        for name, own in written.items()
+    }
