@@ -32,7 +32,7 @@ class Run:
     """The run."""
 
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """A Hugging Face id or folder (Llama, Qwen2, Qwen3). `tiny` starts from scratch; `tiny-4x128` has 4 layers, 128 wide."""
+    """A Hugging Face id or folder (Llama, Qwen2, Qwen3). `tiny`, or `tiny-LAYERSxWIDTH`, starts from scratch."""
     preset: Preset | None = None
     """The paper's whole recipe; its method alone (mage); or a baseline, at the same budget of episodes."""
     steps: int = 44

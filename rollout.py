@@ -116,7 +116,7 @@ def meta_episode(game: Game, meta: MetaEpisode, prompter: Prompter, seeds: Seeds
 def play_episode(
     episode: Episode, meta: MetaEpisode, memory: list[Ids], prompter: Prompter, seed: int
 ) -> Asks[tuple[list[Ids], str]]:
-    """Add an episode to `meta`. Returns what its reflection needs: each turn with its board, and any rules of its own."""
+    """Add an episode to `meta`. Returns what its reflection needs: each turn with its board, and any own rules."""
     n, encode, rules = len(meta.rewards), prompter.chat.encode, ""
     log: list[Ids] = []
     with_boards: list[Ids] = []

@@ -93,8 +93,8 @@ def mark(ax: Axes, yardsticks: list[dict[str, float]]) -> None:
         values = {round(own[name], 9) if name in own else None for own in yardsticks}
         if len(values) == 1 and (y := values.pop()) is not None:
             ax.axhline(y, color="#666", linestyle=dashes, linewidth=1)
-            place = {"transform": ax.get_yaxis_transform(), "va": "bottom" if dashes == "--" else "top"}
-            ax.text(0.02, y, f"{name} {y:.3f}", color="#444", fontsize=9, **place)  # type: ignore[arg-type]
+            x, side = (0.98, "right") if name == "memoryless" else (0.02, "left")  # where a rising curve is not
+            ax.text(x, y, f"{name} {y:.3f}", color="#444", ha=side, va="bottom", transform=ax.get_yaxis_transform())
             ax.margins(y=0.12)
 
 
@@ -132,7 +132,7 @@ def within(variants: Variants) -> Chart:
         "evaluation": lambda run: run.evaluation,
         "evaluation, held out": lambda run: run.evaluation.get("held_out", {}),
     }
-    panels = {}
+    panels: dict[str, Axes] = {}
     for title, source in sources.items():
         ax, yardsticks = panels.setdefault(title, panel("episode")), []
         for i, (label, seeds) in enumerate(variants.items()):

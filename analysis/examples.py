@@ -21,7 +21,7 @@ def tasks(results: Weighted, chat: Chat) -> list[dict[str, Any]]:
 
 def reflections(results: Weighted, chat: Chat) -> dict[str, list[tuple[str, float]]]:
     """By whom the episode was against: each text, and its share of those written."""
-    written: dict[str, Counter] = defaultdict(Counter)
+    written: dict[str, Any] = defaultdict(Counter)
     for meta, weight in results:
         for n, lesson in enumerate(meta.lessons):
             written[meta.task.facing(n).name][lesson] += weight

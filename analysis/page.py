@@ -14,9 +14,10 @@ STYLE = """
   :root { --faint: #b5b5b5; --rule: #444; --quote: #6b5500; --good: #7fdc9b; --bad: #ff9c94 }
   img, .key i { filter: invert(1) hue-rotate(180deg) }
 }
-body { font: 15px/1.45 system-ui, sans-serif; max-width: 1060px; margin: 2em auto; padding: 0 1em; overflow-wrap: anywhere }
+body { font: 15px/1.45 system-ui, sans-serif; max-width: 1060px; margin: 2em auto; padding: 0 1em }
+body { overflow-wrap: anywhere }
 h1 { font-size: 1.5em } h2 { font-size: 1.2em; margin: 2em 0 0 } h3 { font-size: 1em; margin: 1em 0 .4em }
-h2, h3, h2 + p { break-after: avoid } p, summary, figcaption { color: var(--faint) } p { margin: .3em 0 .7em }
+h2, h3, h2 + p, .key { break-after: avoid } p, summary, figcaption { color: var(--faint) } p { margin: .3em 0 .7em }
 p.result { color: inherit; font-size: 1.2em } summary { cursor: pointer }
 .grid { display: grid; gap: .8em; grid-template-columns: repeat(auto-fit, minmax(min(230px, 100%), 1fr)) }
 figure { margin: 0; max-width: 440px; break-inside: avoid } img { width: 100% } figcaption { font-size: 13px }
@@ -72,10 +73,10 @@ def drawn(chart: Chart, title: str, *notes: str) -> str:
     for name, svg in chart.panels.items():
         image = f'<img alt="{text(title)}" src="data:image/svg+xml;base64,{base64.b64encode(svg).decode()}">'
         figures.append(f"<figure><figcaption>{text(name)}</figcaption>{image}</figure>")
-    key = "".join(
-        f'<span><i style="display: inline-block; width: 1.8em; border-top: 2px {dashes} {colour}"></i> {text(label)} </span>'
-        for label, (colour, dashes) in chart.key.items()
-    )
+    key = ""
+    for label, (colour, dashes) in chart.key.items():  # styled in place, since a notebook has no STYLE
+        line = f'<i style="display: inline-block; width: 1.8em; border-top: 2px {dashes} {colour}"></i>'
+        key += f"<span>{line} {text(label)} </span>"
     return f'{section(title, *notes)}<p class="key">{key}</p>{grid(figures)}' if figures else ""
 
 

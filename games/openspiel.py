@@ -46,7 +46,8 @@ class Bridge:
 
     def play(self, opponent: Player, seat: int, deal: int, luck: Luck) -> Episode:
         """An invalid action plays the first legal one."""
-        state, dealer, news, moves = self.game.new_initial_state(), random.Random(deal), [], 0
+        state, dealer, moves = self.game.new_initial_state(), random.Random(deal), 0
+        news: list[str] = []
         while not state.is_terminal() and moves < MOST_MOVES:
             mover = state.current_player()
             if state.is_chance_node():
@@ -170,7 +171,7 @@ class Bridge:
     def yardsticks(
         self, opponents: list[Player], weights: list[float], seats: list[int], episodes: int, fresh: bool
     ) -> dict[str, float]:
-        """The best reply to the pool, and the best if told the opponent. A replayed deal can be worth more than that."""
+        """The best reply to the pool, and the best if told the opponent. A replayed deal can be worth more."""
         if not self.is_small or any(player.base.startswith("mcts") for player in opponents):
             return {}
         prior = np.array(weights) / sum(weights)
@@ -245,6 +246,7 @@ def load(name: str) -> Any:
     require(short in kinds, f"OpenSpiel has no game {short!r}: name one of pyspiel.registered_names()")
     kind, known = kinds[short], ", ".join(kinds[short].parameter_specification) or "none"
     require(kind.default_loadable or "(" in name, f"{short} needs parameters, as in {short}(NAME=VALUE): {known}")
+    require(not kind.action_structs_only, f"{short} does not list its legal actions")
     require(kind.dynamics != Kind.Dynamics.MEAN_FIELD, f"{short} is a mean-field game, with no single opponent")
     require(
         kind.chance_mode != Kind.ChanceMode.SAMPLED_STOCHASTIC, f"{short} rolls its own dice, which a deal cannot fix"

@@ -24,7 +24,7 @@ CORPORA = "words averaged_perceptron_tagger_eng"  # of nltk's, which the word ga
 
 
 class Dice:
-    """TextArena draws from the global generators. Each game gets its own state of them, so that games can interleave."""
+    """TextArena draws from the global generators. Each game gets its own state of them, so games can interleave."""
 
     def __init__(self, seed: int) -> None:
         self.python, self.numpy = random.Random(seed).getstate(), np.random.RandomState(seed).get_state()
@@ -52,7 +52,7 @@ def offline(name: str) -> Iterator[None]:
     def refuse(*_: object, **__: object) -> None:
         raise UserError(f"{name} calls a hosted model, which nanomage never does")
 
-    with patch("nltk.download"), patch.multiple(textarena.agents, **dict.fromkeys(textarena.agents.__all__, refuse)):
+    with patch("nltk.download"), patch.dict(vars(textarena.agents), dict.fromkeys(textarena.agents.__all__, refuse)):
         yield
 
 

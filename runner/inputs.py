@@ -49,8 +49,8 @@ def of_game(settings: Settings, game: envs.Game) -> Inputs:
     """All but the base model. The games that come with nanomage go by its version."""
     found: Inputs = {}
     env, levels, data = settings.game.env, settings.game.levels, settings.game.data
-    if files := [Path(game) for game in loading.games_in(env) if loading.is_file(game)]:
-        found["--env"] = {"source": env, "sha256": digest(chain(*map(loading.with_neighbours, files)))}
+    if sources := [Path(game) for game in loading.games_in(env) if loading.is_file(game)]:
+        found["--env"] = {"source": env, "sha256": digest(chain(*map(loading.with_neighbours, sources)))}
     elif loading.is_users(env):
         found["--env"] = {"source": env, "sha256": env.rpartition("-")[2]}
     if levels:

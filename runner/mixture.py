@@ -56,7 +56,8 @@ class Mixture:
 def names(trained: dict[str, Game], held_out: dict[str, Game]) -> dict[str, Any]:
     """What a game's file would define. The games weigh the same, and their members take turns in the pool."""
     mixture = Mixture(trained | held_out)
-    pools, weights = [], {}
+    pools: list[list[str]] = []
+    weights: dict[str, float] = {}
     for label, game in mixture.games.items():
         own = {f"{label}/{name}": game.WEIGHTS.get(name, 1.0) for name in game.pool(8)}
         weights |= {name: weight / sum(own.values()) for name, weight in own.items()}

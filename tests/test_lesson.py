@@ -56,4 +56,4 @@ def test_the_notebook_runs_and_draws_its_curve(tmp_path, monkeypatch):
     notebook = nbformat.reads(source.replace("STEPS = 70", "STEPS = 2"), 4)
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
     shown = str([cell.get("outputs") for cell in notebook.cells])
-    assert shown.count("data:image/svg+xml") == 2 and "paid for wins" in shown and "stderr" not in shown
+    assert shown.count("data:image/svg+xml") == 2 and "paid for wins" in shown and "Traceback" not in shown

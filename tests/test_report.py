@@ -201,11 +201,12 @@ const frame = document.querySelector("iframe");
 frame.onload = () => {
   const page = frame.contentDocument, images = [...page.images];
   const tables = [...page.querySelectorAll("table")].filter(table => !table.closest("details"));
+  const edges = tables.map(table => table.getBoundingClientRect().right);
   document.title = JSON.stringify({
     title: page.title,
     images: images.filter(image => image.naturalWidth > 0).length / images.length,
     chart_text: Math.min(...images.map(image => image.width / image.naturalWidth)) * 10 * 4 / 3,
-    overflow: Math.max(page.documentElement.scrollWidth, ...tables.map(t => t.getBoundingClientRect().right)) - frame.clientWidth,
+    overflow: Math.max(page.documentElement.scrollWidth, ...edges) - frame.clientWidth,
     mark: getComputedStyle(page.querySelector("mark")).textDecorationLine,
   });
 };
