@@ -7,15 +7,16 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import redirect_stderr, redirect_stdout
+from functools import partial
 from pathlib import Path
 
 runpy.run_path(str(Path(__file__).resolve().parent.parent / "__main__.py"))  # which makes this checkout the package
 
 from nanomage import train
 from nanomage.errors import GameError, UserError, shortened
-from nanomage.runner import flags
+from nanomage.runner import agent, flags, guard
 
-STEP = {"model": "tiny", "steps": 1, "groups": 2, "group_size": 2, "episodes": 2, "reply_tokens": 8}
+STEP = {"model": "tiny", "steps": 1, "groups": 1, "group_size": 2, "episodes": 2, "reply_tokens": 8}
 
 
 def games(library: str) -> list[str]:
@@ -41,6 +42,8 @@ def attempt(env: str) -> tuple[str, str]:
 
 
 if __name__ == "__main__":
+    guard.PATIENCE = 10  # seconds for a turn that hangs
+    vars(agent)["sample_texts"] = partial(agent.sample_texts, episodes=5)  # some games take seconds to deal
     library, *only = sys.argv[1:]
     outcomes: Counter[str] = Counter()
     for name in only or games(library):

@@ -21,6 +21,7 @@ State = Any
 Kind = pyspiel.GameType
 MOST_MOVES = 400  # by the players. A longer game ends there, with its returns so far
 MOST_ACTIONS = 5000  # in one turn
+LONGEST_VIEW = 400  # characters of an information state
 SMALL_TREE = 30_000  # states, up to which CFR+ and the yardsticks are computed
 SHORT_GAME = 100  # moves, up to which the pool has MCTS
 
@@ -56,7 +57,7 @@ class Bridge:
                 unseen = int(self.at_once and seat == 1)  # his last move was made together with this one
                 shown, news = news[: len(news) - unseen], news[len(news) - unseen :]
                 names, view = self.names(state), self.view(state, seat)
-                answer = yield Ask("".join(shown) + " you", tuple(names), view or state.history_str(), view)
+                answer = yield Ask("".join(shown) + " you", tuple(names), view or state.information_state_string(), view)
                 action = names.get(answer or "", state.legal_actions()[0])
             elif opponent is LIVE:
                 action = self.names(state).get((yield WAIT) or "", state.legal_actions()[0])
@@ -81,9 +82,11 @@ class Bridge:
         return dict(zip(words, legal, strict=True))
 
     def view(self, state: State, seat: int) -> str:
-        if self.observes and not (self.hides and self.recalls):
+        """The board; or all that the seat has seen, if that is more and is not too long to show at every turn."""
+        recalled = state.information_state_string(seat) if self.hides and self.recalls else ""
+        if self.observes and not (self.seats == 2 and 0 < len(recalled) <= LONGEST_VIEW):
             return f"\n{state.observation_string(seat).rstrip()}\n"
-        return f"\n{(state.information_state_string(seat) if self.hides else str(state)).rstrip()}\n"
+        return f"\n{(recalled if self.hides else str(state)).rstrip()}\n"
 
     def told(self, state: State, action: int, seat: int) -> str:
         """Of a move that is not the agent's."""

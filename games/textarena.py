@@ -78,7 +78,7 @@ def said(messages: list[tuple[int, str, Any]], seat: int) -> str:
     for sender, text, kind in messages:
         is_own_move = kind == Kind.PLAYER_ACTION and sender == seat
         if kind not in (Kind.PROMPT, Kind.GAME_BOARD) and not is_own_move:
-            lines.append(f"\n{'He' if sender == 1 - seat else 'Game'}: {text.strip()}")
+            lines.append(f"\n{'He' if sender == 1 - seat else 'Game'}: {str(text).strip()}")
     return "".join(lines)
 
 
@@ -105,6 +105,7 @@ def play(opponent: Any, seat: int, deal: int, luck: Luck, name: str, players: in
             break
     # The closing `reason` is left out. It is no observation, and may give away the secret of a deal that is replayed.
     reward = (env.state.rewards or {}).get(seat, 0)
+    require(not isinstance(reward, str), f"{name} gave words for a reward, which is a fault of TextArena's: {reward}")
     won = reward >= 1 if players == 1 else reward > (env.state.rewards or {}).get(1 - seat, 0)
     return End(said(env.state.observations[seat], seat) or ".", reward, won, invalid=invalid)
 

@@ -173,13 +173,14 @@ def mixed(env: str) -> Names:
     return mixture.names(trained, held_out)
 
 
-def build(names: Names, users: bool) -> Game:
+def build(names: Names, users: bool, timed: bool = True) -> Game:
+    """Code that is not ours may hang, so its turns are `timed`."""
     file = names["__file__"]
     game = Game(**{each.name: names[each.name] for each in fields(Game) if each.name in names})
     for name in METHODS:
         if callable(names.get(name)):
             setattr(game, name, guarded_call(names[name], file) if users else names[name])
-    vars(game).update(source=file, play=guarded(game.play, file, timed=users), opponent=opponents.or_rival(game))
+    vars(game).update(source=file, play=guarded(game.play, file, timed), opponent=opponents.or_rival(game))
     return game
 
 
@@ -194,7 +195,7 @@ def by_name(env: str, levels: Path | None = None, data: Path | None = None, vari
                 names = names | (names[f"from_{flag}"](path) or {})
     for variant in variants:
         names = names | names.get("VARIANTS", {}).get(variant, {})
-    return build(names, is_users(env))
+    return build(names, is_users(env), timed=is_users(env) or env.partition(":")[0] in BRIDGES)
 
 
 def load(settings: Settings) -> Game:
