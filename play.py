@@ -83,9 +83,7 @@ def against_person(trial: Trial, task: population.Task, rng: random.Random) -> l
     say(f"You move {('second', 'first')[task.seat]}, and the agent is 'he'. In its reflections, 'he' is you.")
     say("Type a move, or quit to leave.")
     if trial.settings.play.deal != "fresh" and len(task.member.deals) > 1:
-        say(
-            "Each episode replays the same deal. For new cards, add --deal fresh, here and in training."
-        )
+        say("Each episode replays the same deal. For new cards, add --deal fresh, here and in training.")
     if not trial.prompter.reflects:
         say(f"This agent writes no reflections: it was trained with --memory {trial.settings.play.memory}.")
     for n in range(trial.settings.play.episodes):

@@ -31,10 +31,10 @@ def play(opponent: None, seat: int, deal: int, luck: Luck) -> Episode:
     """The log of a pull reads: `pull C, C=1. Won +1.`"""
     arm = yield Ask(" pull", ARMS)
     if arm is None:
-        return End(".", 0, False, "Missed")
+        return End(".", 0, False, "Lost")
     chance = chances(deal)[arm]
     paid = luck.pick((1 - chance, chance))
-    return End(f", {arm}={paid}.", paid, paid == 1, "Won" if paid else "Missed")
+    return End(f", {arm}={paid}.", paid, paid == 1, "Won" if paid else "Lost")
 
 
 def yardsticks(

@@ -57,7 +57,9 @@ class Bridge:
                 unseen = int(self.at_once and seat == 1)  # his last move was made together with this one
                 shown, news = news[: len(news) - unseen], news[len(news) - unseen :]
                 names, view = self.names(state), self.view(state, seat)
-                answer = yield Ask("".join(shown) + " you", tuple(names), view or state.information_state_string(), view)
+                answer = yield Ask(
+                    "".join(shown) + " you", tuple(names), view or state.information_state_string(), view
+                )
                 action = names.get(answer or "", state.legal_actions()[0])
             elif opponent is LIVE:
                 action = self.names(state).get((yield WAIT) or "", state.legal_actions()[0])

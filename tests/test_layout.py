@@ -68,16 +68,18 @@ def test_a_recipe_works_in_every_command(tmp_path, before, after, file, flags, f
     (fork / "config.py").write_text(config.replace(before, re.sub(r"^\+", "", after, flags=re.MULTILINE)))
     (fork / file).write_text(f"{(fork / file).read_text()}\n\n{function}")
 
-    def run(script, *words):
-        done = subprocess.run([sys.executable, script, *words], cwd=fork, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        return done.stdout
-
     (fork / "p.toml").write_text(f'[x]\nvariants = {{ stock = "", mine = "{flags}" }}')
-    assert "mine" in run("sweep.py", "--plan", "p.toml", "--seeds", "1", "--out", "s", "--", *QUICK, "--steps", "1")
-    stock, mine = (json.loads((fork / f"s/x/{name}/seed-0/metrics.jsonl").read_text()) for name in ("stock", "mine"))
-    assert stock["grad_norm"] != mine["grad_norm"]
-    assert "At step 2" in run("train.py", "--resume", "s/x/mine/seed-0", "--steps", "2")
-    assert "changed" not in json.loads(run("eval.py", "--run", "s/x/mine/seed-0", "--json"))
-    run("report.py", "s")
+    commands = [
+        ["sweep", "--plan", "p.toml", "--seeds", "1", "--out", "s", "--", *QUICK, "--steps", "1"],
+        ["train", "--resume", "s/x/mine/seed-0", "--steps", "2"],
+        ["report", "s"],
+        ["eval", "--run", "s/x/mine/seed-0", "--json"],
+    ]
+    code = f"import runpy; run = runpy.run_path('__main__.py')['run']; [run(x[0], x[1:]) for x in {commands}]"
+    done = subprocess.run([sys.executable, "-c", code], cwd=fork, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "mine" in done.stdout and "At step 2" in done.stdout
+    assert "changed" not in json.loads(done.stdout.splitlines()[-1])
+    stock, mine = ((fork / f"s/x/{name}/seed-0/metrics.jsonl").read_text().splitlines()[0] for name in ("stock", "mine"))
+    assert json.loads(stock)["grad_norm"] != json.loads(mine)["grad_norm"]
     assert flags.split()[1] in (page := (fork / "s/report.html").read_text("utf-8")) and "lacks" not in page

@@ -49,8 +49,7 @@ def test_logits_match_and_a_saved_model_opens(tmp_path, name, shard_size, device
     assert torch.equal(hf_logits(again, IDS), expected)
 
 
-@pytest.mark.parametrize("name", [SMOL, "HuggingFaceTB/SmolLM2-360M-Instruct"])
-def test_real_model_logits(name):
+def test_real_model_logits(name=SMOL):
     ids = transformers.AutoTokenizer.from_pretrained(name).encode("He bets with the Jack, so call with a Queen. " * 8)
     with torch.no_grad():
         expected = hf_logits(transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), ids)

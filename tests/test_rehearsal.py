@@ -33,9 +33,9 @@ def test_rehearsing_teaches_the_tags():
         actions = [turn.valid for group in groups for meta in group for turn in meta.turns if turn.kind == "action"]
         return sum(actions) / len(actions)
 
-    given = dict(style="think", rehearse=12, groups=12, episodes=1, minibatch=6)
+    given = dict(style="think", rehearse=24, steps=24, groups=12, episodes=1, minibatch=6, lr=3e-4)
     learner = tiny_learner(**given)
-    for step in range(12):
+    for step in range(24):
         rehearsal.rehearse(learner, POKER, step)
     assert valid_actions(tiny_learner(**given)) == 0 and valid_actions(learner) > 0.6
 

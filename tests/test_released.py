@@ -24,16 +24,16 @@ def run(request, tmp_path):
     return config.parent
 
 
-def means(figures):
-    """All but the intervals, which now take the task as their unit, and the count of tasks."""
-    if isinstance(figures, dict):
-        return {key: means(x) for key, x in figures.items() if key != "tasks" and not key.endswith("_ci")}
+def means(figures, like):
+    """Those that the release had, less the intervals, which now take the task as their unit."""
+    if isinstance(like, dict):
+        return {key: means(figures[key], x) for key, x in like.items() if key != "tasks" and not key.endswith("_ci")}
     return [x and round(x, 9) for x in figures] if isinstance(figures, list) else figures
 
 
 def test_it_evaluates_to_the_same_figures_reports_plays_and_resumes(call, run):
     then, kept = json.loads((run / "eval.json").read_text()), contents(run / "evaluations")
-    assert means(json.loads(call(evaluation, "--run", run, "--json"))) == means(then)
+    assert means(json.loads(call(evaluation, "--run", run, "--json")), then) == means(then, then)
     assert "those of step 2" in report.write([run]).read_text("utf-8")
     assert "At step 2" in call(play, "--run", run, "--opponent", next(iter(then["by_opponent"])))
 
