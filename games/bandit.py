@@ -17,8 +17,8 @@ MOST_PULLS = 15  # past which the optimum is left unknown
 
 DEFAULTS = {"episodes": 10, "memory": "history", "memory_size": 10, "returns": "cumulative", "gamma_traj": 0.9}
 DEFAULTS |= {"groups": 16, "group_size": 8, "eval_tasks": 4096}
-MAGE = {"memory": "history", "gamma_traj": 0.9}
-TINY = {"groups": 48, "minibatch": 800, "optimizer": "muon", "explore": 0.02, "steps": 400, "eval_tasks": 20_000}
+MAGE = {"memory": "history"}
+TINY = {"groups": 48, "minibatch": 800, "optimizer": "muon", "explore": 0.02, "steps": 200, "eval_tasks": 20_000}
 
 
 @lru_cache(4096)
