@@ -75,6 +75,7 @@ class Game:
     FILES: Sequence[Path] = ()  # those that it reads, if not all under --data
     LEVELS: Sequence[str] = ()  # those of --levels, as text, by which a run knows them in another file
     source: str = "the game"  # its file, for errors
+    splits: bool = True  # false if it has its own `deals` and yet holds none out, as a mix of games may
     other_side: Callable[[int], int] | None = None  # a deal as the opponent sees it
 
     def pool(self, size: int) -> list[str]:
@@ -93,7 +94,7 @@ class Game:
     @property
     def holds_out_deals(self) -> bool:
         """If it has its own `deals`, they stand for others like them, so no figure on them is exact."""
-        return "deals" in vars(self)
+        return self.splits and "deals" in vars(self)
 
     def yardsticks(
         self, opponents: list[Any], weights: list[float], seats: list[int], episodes: int, fresh: bool

@@ -130,7 +130,7 @@ def table(report: dict[str, Any]) -> str:
         notes = [f"temperature {report['temperature']:g}, {how}"]
         notes += [f"{part['split']} deals"] if part.get("split") else []
         notes += [printable(f"{name} {value:+.4f}") for name, value in part["yardsticks"].items()]
-        notes += ["optimal too large to compute"] if part["yardsticks"].keys() == {"memoryless"} else []
+        notes += ["the optimum is not computed"] if part["yardsticks"].keys() == {"memoryless"} else []
         notes += [f"headroom gained {part['headroom']:.0%}"] if part["headroom"] is not None else []
         notes += [f"valid actions {part['valid_actions']:.0%}"] if part["valid_actions"] not in (1, None) else []
         notes += [f"true reflections {share:.0%}"] if (share := part["true_reflections"]) is not None else []

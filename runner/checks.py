@@ -90,6 +90,7 @@ def check_play(settings: Settings, on: set[str]) -> None:
         refuse(tasks.switch_at > episodes, switch, length, "the switch would never come")
         refuse(len(pool) < 2, switch, "a pool of one (--pop-size, --opponents)", "nobody can take over")
         refuse(game.holds_out_deals, switch, env, "it has no opponents to switch")
+        refuse(len({member.deals for member in pool}) > 1, switch, env, "its games do not share their deals")
         refuse(rivals, switch, "a model in --opponents or --join", "only scripted players switch")
 
 

@@ -44,7 +44,7 @@ def test_each_game_has_its_rules_its_baselines_and_an_even_share(call, refused, 
 
     report = json.loads(call(evaluation, "--run", run, "--json", "--transcripts", "t.jsonl"))
     assert list(report["held_out"]["by_opponent"]) == ["probe/left", "probe/middle", "probe/right"]
-    assert report["held_out"]["yardsticks"]["optimal"] == pytest.approx(3)
+    assert report["held_out"]["yardsticks"]["optimal"] == pytest.approx(3) and report["held_out"]["exact"]
     for meta in map(json.loads, (tmp_path / "t.jsonl").read_text().splitlines()):
         game = meta["opponent"].partition("/")[0]
         rules = loading.by_name(str(tmp_path / "rps.py") if game == "rps" else game).RULES
@@ -63,11 +63,16 @@ def test_each_game_has_its_rules_its_baselines_and_an_even_share(call, refused, 
         ("--env poker+bandt", "bandt"),
         ("--env poker+bandit --opponents maniac", "GAME/OPPONENT"),
         ("--env poker+bandit --opponents poker/self", "scripted"),
+        ("--env poker+bandit --switch-at 2", "deals"),
         ("--model tiny-2x30", "width"),
     ],
 )
 def test_a_refusal_is_one_line(refused, flags, named):
     assert named in refused(train, *flags.split())
+
+
+def test_a_mix_holds_out_deals_only_if_one_of_its_games_does():
+    assert loading.by_name("poker+minesweeper").holds_out_deals and not loading.by_name("poker+probe").holds_out_deals
 
 
 def test_the_bandits_optimum_and_thompson_sampling_are_as_published():
