@@ -63,10 +63,11 @@ def ask_person(ask: Ask) -> str:
     while True:
         typed = input(printable(f"{situation(ask)} [{' / '.join(ask.actions)}] ", keep="\n")).strip()
         begun = [action for action in ask.actions if begins(typed, action)]
-        if action := read_action(typed, ask) or (begun[0] if len(begun) == 1 else None):
-            return action
-        if typed.casefold() in ("q", "quit", "exit"):
+        action = read_action(typed, ask) or (begun[0] if len(begun) == 1 else None)
+        if typed.casefold() in ("q", "quit", "exit") and action not in ask.actions:  # or it would fill a blank
             raise EOFError
+        if action:
+            return action
         problem = f"could be {' or '.join(begun)}" if begun else "is not a move here"
         say(f"{typed!r} {problem}. Type one of those in brackets, or quit.")
 

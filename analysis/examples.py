@@ -6,6 +6,7 @@ from typing import Any
 
 from ..engine.chat import Chat
 from ..runner import metrics
+from .summary import grouped
 from .trial import Weighted
 
 TASKS = 3
@@ -13,10 +14,10 @@ REFLECTIONS = 3  # for each member of the pool
 
 
 def tasks(results: Weighted, chat: Chat) -> list[dict[str, Any]]:
-    """The draw looks at the tasks and not at the play, so every checkpoint shows the same ones."""
-    by_task = {(meta.task.member.name, meta.task.seat, meta.task.deal): meta for meta, _ in reversed(results)}
-    drawn = random.Random(0).sample(sorted(by_task), min(TASKS, len(by_task)))
-    return [metrics.outline(by_task[task], chat) for task in drawn]
+    """Every checkpoint shows the same tasks, whatever happened in them. A play of each is drawn by its chance."""
+    by_task, rng = grouped(results, lambda task: (task.member.name, task.seat, task.deal)), random.Random(0)
+    drawn = rng.sample(sorted(by_task), min(TASKS, len(by_task)))
+    return [metrics.outline(rng.choices(*zip(*by_task[task], strict=True))[0], chat) for task in drawn]
 
 
 def reflections(results: Weighted, chat: Chat) -> dict[str, list[tuple[str, float]]]:

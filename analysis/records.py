@@ -52,6 +52,8 @@ class Record:
 
     @property
     def has_opponents(self) -> bool:
+        if self.settings.game.env in loading.built_in():
+            return loading.definitions(self.settings.game.env).get("SEATS", 1) > 1
         return any(report.get("seats", len(report.get("by_seat", ()))) > 1 for report in self.evaluations.values())
 
     @property

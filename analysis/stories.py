@@ -45,7 +45,8 @@ def task_of(meta: Outline, run: Record) -> str:
     if not run.has_opponents:
         return f"A task of the class {meta['opponent']}"
     switch = f", and {meta['successor']} from episode {run.settings.tasks.switch_at}" if "successor" in meta else ""
-    return f"Against {meta['opponent']}{switch}, moving {('first', 'second')[meta['seat']]}"
+    seat = "" if "+" in run.game else f", moving {('first', 'second')[meta['seat']]}"  # a mix may have one-player games
+    return f"Against {meta['opponent']}{switch}{seat}"
 
 
 def before_and_after(run: Record) -> Iterator[str]:

@@ -100,7 +100,8 @@ def by_episode(rows: dict[str, Report], stops: bool) -> str:
     if count > len(shown) and all("total" in part for part in rows.values()):
         columns["total"] = [cell(part["total"], part["total_ci"], "+.3f") for part in rows.values()]
     if not stops and any("best" in part for part in rows.values()):
-        columns["best possible"] = [cell(part.get("best"), None, "+.3f") for part in rows.values()]
+        told = any("knowing" in part.get("yardsticks", ()) for part in rows.values())
+        columns["best if told the opponent" if told else "best possible"] = [cell(part.get("best"), None, "+.3f") for part in rows.values()]
     return table(["", *columns], zip(map(text, rows), *columns.values(), strict=True))
 
 
@@ -155,7 +156,7 @@ def evaluations(variants: Variants) -> Iterator[str]:
         else:
             columns = {label: [parts(run.current(flags)) for run in seeds] for label, seeds in variants.items()}
             content = by_variant(columns, measure(every))
-        notes += ["Those held out were never trained on." if "held out" in content else ""]
+        notes += ["Those held out were never trained on." if "held out" in content and "--env" not in flags else ""]
         notes += [
             "The best possible is for the last episode, had it trained on that row alone."
             * ("best possible" in content)

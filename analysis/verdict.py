@@ -24,6 +24,7 @@ def result(seeds: list[Record]) -> Iterator[str]:
 
     first, count = reports[0], len(reports[0]["pass_at"])
     when = f"After {first['step']} steps" if first["step"] else "With no training"
+    when += f", and evaluated with {first['flags']}" if first["flags"] else ""
     whose = f", as the mean of {len(reports)} seeds" if len(reports) > 1 else ""
     if key == "pass_at":
         yield f"{when}, the agent succeeds within {count} episodes in {mean(reports)} of its tasks{whose}."
@@ -32,7 +33,7 @@ def result(seeds: list[Record]) -> Iterator[str]:
         yield f"{when}, the agent averages {mean(reports)} {first['unit']} in {which}{whose}."
     before = [each.untrained for each in seeds if each.untrained]
     if before and first["step"] and not first["flags"]:
-        yield f"Untrained, that figure was {mean(before)}."
+        yield f"Before this run, that figure was {mean(before)}."
     if key != "pass_at":
         yield from bounds(first["yardsticks"], [report["total"] for report in reports if "total" in report])
     if all("blanked" in report for report in reports):
@@ -61,7 +62,8 @@ def terms(run: Record) -> Iterator[str]:
         "both": "It remembers the log of each episode, and a reflection that it writes on it.",
         "none": "It remembers nothing between them.",
     }.get(play.memory, "")
-    if any(report.get("deals_vary", True) for report in run.evaluations.values()):
+    own = run.evaluations.get("", {})
+    if play.memory != "none" and own.get("deals_vary", run.game == "poker"):  # format 1 does not say
         yield {
             "replay": "Each episode replays the same deal, so remembering the cards or the level is part of the gain.",
             "fresh": "Each episode has a new deal, so remembering the cards or the level gains nothing.",

@@ -22,6 +22,7 @@ Kind = pyspiel.GameType
 MOST_MOVES = 400  # by the players. A longer game ends there, with its returns so far
 MOST_ACTIONS = 5000  # in one turn
 LONGEST_VIEW = 400  # characters of an information state
+LEAKY = ("repeated_leduc_poker",)  # between hands, its information state is the whole state
 SMALL_TREE = 30_000  # states, up to which CFR+ and the yardsticks are computed
 SHORT_GAME = 100  # moves, up to which the pool has MCTS
 
@@ -251,6 +252,7 @@ def load(name: str) -> Any:
     require(short in kinds, f"OpenSpiel has no game {short!r}: name one of pyspiel.registered_names()")
     kind, known = kinds[short], ", ".join(kinds[short].parameter_specification) or "none"
     require(kind.default_loadable or "(" in name, f"{short} needs parameters, as in {short}(NAME=VALUE): {known}")
+    require(short not in LEAKY, f"{short} shows a player the cards that his opponent folded")
     require(not kind.action_structs_only, f"{short} does not list its legal actions")
     require(kind.dynamics != Kind.Dynamics.MEAN_FIELD, f"{short} is a mean-field game, with no single opponent")
     require(

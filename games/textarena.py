@@ -20,6 +20,7 @@ from envs import BLANK, WAIT, Ask, End, Episode, Luck, UserError, require
 
 Kind = textarena.ObservationType
 MOST_MOVES = 200  # a longer game ends there, and pays nothing
+GROUP_STATES = (textarena.FFAMultiPlayerState, textarena.TeamMultiPlayerState, textarena.MinimalMultiPlayerState)
 CORPORA = "words averaged_perceptron_tagger_eng"  # of nltk's, which the word games read
 
 
@@ -115,7 +116,9 @@ def count_players(name: str) -> int:
     for players in (1, 2):
         try:
             with Dice(0).in_use():
-                begun(name, players, 0)
+                state = begun(name, players, 0).state
+            if players == 1 and isinstance(state, GROUP_STATES):  # it is for more, and does not check
+                raise UserError(f"{name} is for a group of players, and nanomage plays one or two")
             return players
         except UserError:
             raise

@@ -114,7 +114,7 @@ def may_have_moved(run: Path, name: str, old: Any, new: Any) -> bool:
         folders = [(opponents.saved_run(a), opponents.saved_run(b)) for a, b in zip(old, new, strict=False) if a != b]
         moved = [a and b and (f"run:{a}" in recorded(run) or not a.exists()) for a, b in folders]
         return len(old) == len(new) and all(moved)
-    is_users = name == "env" and loading.same_game(old, new)
+    is_users = name == "env" and loading.same_game(old, new) and loading.held_out(old) == loading.held_out(new)
     if not (is_users or (name in ("levels", "data", "model") and Path(new).is_absolute())):
         return False
     return f"--{name}" in recorded(run) or (old is not None and Path(old).is_absolute() and not Path(old).exists())

@@ -48,6 +48,10 @@ def games_in(env: str) -> list[str]:
     return [part.removeprefix(HELD_OUT) for part in parts(env)]
 
 
+def held_out(env: str) -> list[bool]:
+    return [part.startswith(HELD_OUT) for part in parts(env)]
+
+
 def label(env: str) -> str:
     """A short name, which will do for a folder."""
     names = [Path(game).stem if is_file(game) else game.partition("(")[0].rpartition(":")[2] for game in games_in(env)]

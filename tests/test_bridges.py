@@ -100,6 +100,8 @@ def test_a_pool_is_distinct_and_searches_only_where_nothing_is_hidden():
         ("--env openspiel:mfg_garnet", "mean-field"),
         ("--env openspiel:dark_hex --opponents mcts-10", "mcts-10"),
         ("--env openspiel:chess --opponents cfr", "too large"),
+        ("--env openspiel:repeated_leduc_poker", "folded"),
+        ("--env textarena:PublicGoodsGame", "group"),
         ("--env openspiel", "openspiel:NAME"),
         ("--env textarena:Nothing", "no game"),
         ("--env textarena:SecretMafia", "one or two players"),

@@ -115,3 +115,10 @@ def test_bad_flags(refused, flags, named):
 def test_a_terminal_escape_stays_text(refused):
     assert printable("\x1b[2J<script>é\x9b") == r"\x1b[2J<script>é\x9b"
     assert "\x1b" not in refused(train, "--env", "\x1b[2J")
+
+
+def test_the_examples_are_drawn_by_their_chance(call):
+    """Exact evaluation lists first the branch in which he checks or folds, which here he almost never does."""
+    flags = ["--model", "tiny", "--opponents", ".99,.99,.99/.99,.99,.99", "--episodes", 1, "--seat", "second"]
+    report = json.loads(call(evaluation, *flags, "--json"))
+    assert report["exact"] and all("he bets" in example["logs"][0] for example in report["examples"])

@@ -51,6 +51,7 @@ def test_each_game_has_its_rules_its_baselines_and_an_even_share(call, refused, 
         assert all(turn["prompt"].startswith(rules) for turn in meta["turns"])
     assert json.loads(call(evaluation, "--run", run, "--env", "poker", "--json"))["exact"]
 
+    assert "cannot change --env" in refused(train, "--resume", run, "--env", env.replace("held-out:", ""))
     (tmp_path / "rps.py").write_text((tmp_path / "rps.py").read_text() + "\n# edited")
     assert "changed" in refused(train, "--resume", run, "--steps", 2)
 

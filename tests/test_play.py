@@ -40,6 +40,12 @@ def test_leaving_early(call, run, monkeypatch, typed):
     assert "Episode 2" not in call(play, "--run", run)
 
 
+def test_quit_does_not_fill_a_blank(monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("quit\n4\n"))
+    with pytest.raises(EOFError):
+        play.ask_person(Ask(" you", ("...",)))
+
+
 def test_the_start_of_one_action_is_enough(monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("1,\n2,\n(1, 3)\n"))
     assert [play.ask_person(Ask(" you", ("1,1", "1,3", "2,2"))) for _ in range(2)] == ["2,2", "1,3"]

@@ -65,7 +65,7 @@ def test_training_writes_a_whole_report(tmp_path):
     opening = page.partition("</h1>")[2].partition("<h2>")[0]
     assert f"averages {measured['reward_by_episode'][-1]:+.3f} chips in the last of 3" in opening
     assert all(
-        words in opening for words in ("Untrained", "beat +0.208", "possible is +0.542", "replays the same deal")
+        words in opening for words in ("Before this run", "beat +0.208", "possible is +0.542", "replays the same deal")
     )
     assert all(word in figures(page)["Reward over training"] for word in ("memoryless 0.208", "optimal 0.542"))
     assert page.count("Before training") == page.count("After 2 steps</h3>") == 3
