@@ -101,7 +101,9 @@ def by_episode(rows: dict[str, Report], stops: bool) -> str:
         columns["total"] = [cell(part["total"], part["total_ci"], "+.3f") for part in rows.values()]
     if not stops and any("best" in part for part in rows.values()):
         told = any("knowing" in part.get("yardsticks", ()) for part in rows.values())
-        columns["best if told the opponent" if told else "best possible"] = [cell(part.get("best"), None, "+.3f") for part in rows.values()]
+        columns["best if told the opponent" if told else "best possible"] = [
+            cell(part.get("best"), None, "+.3f") for part in rows.values()
+        ]
     return table(["", *columns], zip(map(text, rows), *columns.values(), strict=True))
 
 

@@ -80,6 +80,8 @@ def test_a_recipe_works_in_every_command(tmp_path, before, after, file, flags, f
     assert done.returncode == 0, done.stderr
     assert "mine" in done.stdout and "At step 2" in done.stdout
     assert "changed" not in json.loads(done.stdout.splitlines()[-1])
-    stock, mine = ((fork / f"s/x/{name}/seed-0/metrics.jsonl").read_text().splitlines()[0] for name in ("stock", "mine"))
+    stock, mine = (
+        (fork / f"s/x/{name}/seed-0/metrics.jsonl").read_text().splitlines()[0] for name in ("stock", "mine")
+    )
     assert json.loads(stock)["grad_norm"] != json.loads(mine)["grad_norm"]
     assert flags.split()[1] in (page := (fork / "s/report.html").read_text("utf-8")) and "lacks" not in page
