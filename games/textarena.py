@@ -117,8 +117,8 @@ def count_players(name: str) -> int:
         try:
             with Dice(0).in_use():
                 state = begun(name, players, 0).state
-            if players == 1 and isinstance(state, GROUP_STATES):  # it is for more, and does not check
-                raise UserError(f"{name} is for a group of players, and nanomage plays one or two")
+            needs_more = players == 1 and isinstance(state, GROUP_STATES)  # and does not check
+            require(not needs_more, f"{name} is for a group of players, and nanomage plays one or two")
             return players
         except UserError:
             raise

@@ -169,12 +169,12 @@ def ours(module: str) -> Names:
 
 def mixed(env: str) -> Names:
     trained: dict[str, Game] = {}
-    held_out: dict[str, Game] = {}
-    for part, game in zip(parts(env), games_in(env), strict=True):
-        require(label(game) not in trained | held_out, f"--env {env} has two games called {label(game)}")
-        (trained if part == game else held_out)[label(game)] = by_name(game)
+    unseen: dict[str, Game] = {}
+    for game, is_held_out in zip(games_in(env), held_out(env), strict=True):
+        require(label(game) not in trained | unseen, f"--env {env} has two games called {label(game)}")
+        (unseen if is_held_out else trained)[label(game)] = by_name(game)
     require(trained, f"--env {env} holds out every game: add one to train on, with +")
-    return mixture.names(trained, held_out)
+    return mixture.names(trained, unseen)
 
 
 def build(names: Names, users: bool, timed: bool = True) -> Game:
