@@ -75,7 +75,8 @@ class Game:
     FILES: Sequence[Path] = ()  # those that it reads, if not all under --data
     LEVELS: Sequence[str] = ()  # those of --levels, as text, by which a run knows them in another file
     source: str = "the game"  # its file, for errors
-    splits: bool = True  # false if it has its own `deals` and yet holds none out, as a mix of games may
+    # A game's own `deals` stand for others like them, so no figure on them is exact.
+    holds_out_deals: bool = field(default=False, init=False)
     other_side: Callable[[int], int] | None = None  # a deal as the opponent sees it
 
     def pool(self, size: int) -> list[str]:
@@ -90,11 +91,6 @@ class Game:
     def deals(self, opponent: Any, split: Split) -> Sequence[int]:
         """Those for training or for evaluation, as a range or a tuple."""
         return range(self.DEALS)
-
-    @property
-    def holds_out_deals(self) -> bool:
-        """If it has its own `deals`, they stand for others like them, so no figure on them is exact."""
-        return self.splits and "deals" in vars(self)
 
     def yardsticks(
         self, opponents: list[Any], weights: list[float], seats: list[int], episodes: int, fresh: bool

@@ -47,6 +47,10 @@ class Record:
         return loading.label(self.settings.game.env)
 
     @property
+    def is_mix(self) -> bool:
+        return len(loading.parts(self.settings.game.env)) > 1
+
+    @property
     def reflects(self) -> bool:
         return bool(self.transcript.get("lessons") or self.evaluations.get("", {}).get("reflections"))
 

@@ -45,7 +45,7 @@ def task_of(meta: Outline, run: Record) -> str:
     if not run.has_opponents:
         return f"A task of the class {meta['opponent']}"
     switch = f", and {meta['successor']} from episode {run.settings.tasks.switch_at}" if "successor" in meta else ""
-    seat = "" if "+" in run.game else f", moving {('first', 'second')[meta['seat']]}"  # a mix may have one-player games
+    seat = "" if run.is_mix else f", moving {('first', 'second')[meta['seat']]}"  # a mix may have one-player games
     return f"Against {meta['opponent']}{switch}{seat}"
 
 

@@ -158,7 +158,8 @@ def evaluations(variants: Variants) -> Iterator[str]:
         else:
             columns = {label: [parts(run.current(flags)) for run in seeds] for label, seeds in variants.items()}
             content = by_variant(columns, measure(every))
-        notes += ["Those held out were never trained on." if "held out" in content and "--env" not in flags else ""]
+        if "--env" not in flags and any(run.evaluations.get(flags, {}).get("held_out") for run in every):
+            notes += ["Those held out were never trained on."]
         notes += [
             "The best possible is for the last episode, had it trained on that row alone."
             * ("best possible" in content)

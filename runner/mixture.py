@@ -69,7 +69,6 @@ def names(trained: dict[str, Game], held_out: dict[str, Game]) -> dict[str, Any]
         "__file__": __file__,
         "RULES": f"Play {' or '.join(trained)}.",
         "SEATS": max(game.SEATS for game in mixture.games.values()),
-        "splits": any(game.holds_out_deals for game in mixture.games.values()),
         "OPPONENTS": {name: mixture.opponent(name) for name in pool},
         "WEIGHTS": weights,
         "HELD_OUT": whole_games or unseen,
