@@ -7,16 +7,8 @@ from test_runs import lines, outcome
 
 from nanomage import train
 
-TORCHRUN = [
-    "-m",
-    "torch.distributed.run",
-    "--nproc-per-node",
-    "2",
-    "--master-addr",
-    "127.0.0.1",
-    "--master-port",
-    "29631",
-]
+FREE_PORT = "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
+TORCHRUN = f"-m torch.distributed.run --nproc-per-node 2 {FREE_PORT}".split()
 UNEVEN = [*QUICK, "--groups", "3", "--group-size", "3", "--token-budget", "200", "--minibatch", "0", "--kl", "0.1"]
 
 
@@ -62,21 +54,8 @@ def test_a_sharded_run_resumes_exactly_and_on_one_process(call, tmp_path):
 
 def test_no_hang_when_a_process_has_nothing_to_play_or_to_learn(tmp_path):
     """One meta-episode a step leaves a process idle. Its first return equals the mean, so no turn has an advantage."""
-    flags = [
-        "--groups",
-        1,
-        "--group-size",
-        1,
-        "--estimator",
-        "reinforce",
-        "--episodes",
-        1,
-        "--explore",
-        0,
-        "--gamma-step",
-        1,
-    ]
-    torchrun(*QUICK, *flags, "--shard", "--pop-size", 1, "--steps", 4, "--out", tmp_path / "run")
+    flags = "--groups 1 --group-size 1 --estimator reinforce --episodes 1 --explore 0 --gamma-step 1"
+    torchrun(*QUICK, *flags.split(), "--shard", "--pop-size", 1, "--steps", 4, "--out", tmp_path / "run")
     signal = [row["turns_with_signal"] for row in lines(tmp_path / "run/metrics.jsonl")]
     assert signal[0] == 0 < max(signal)
 
