@@ -28,8 +28,8 @@ DEALS = len(HANDS)
 DEFAULTS = {"rescale": False}
 TINY = {"optimizer": "muon", "steps": 70}
 # With fresh deals the signal is faint, so the tiny model takes larger batches and smaller steps.
-TINY_FRESH: dict[str, object] = {"groups": 192, "minibatch": 400, "gamma_step": 1.0, "explore": 0.15}
-TINY_FRESH |= {"explore_floor": 0.15, "lr": 5e-4, "lr_floor": 0.05, "betas": (0.9, 0.99), "steps": 500}
+TINY_FRESH: dict[str, object] = {"groups": 576, "minibatch": 1200, "gamma_step": 1.0, "explore": 0.15}
+TINY_FRESH |= {"explore_floor": 0.15, "lr": 5e-4, "lr_floor": 0.05, "betas": (0.9, 0.99), "steps": 400}
 PAPER = {"opponents": ("conservative", "aggressive", "intermediate"), "weights": (0.3, 0.3, 0.4), "reward_scale": 5.0}
 
 # Every way that a hand can go from the opponent's first move on. The model must pick the one that it saw.
