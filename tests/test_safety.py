@@ -141,7 +141,7 @@ def test_a_game_that_fails_in_one_process_is_saved_by_all(tmp_path):
     source = FAILS_LATE.format(log=str(tmp_path / "run/metrics.jsonl"), when="os.environ['RANK'] == '1'", fault="1 / 0")
     (tmp_path / "game.py").write_text(source)
     flags = [*SMALL, "--env", tmp_path / "game.py", "--steps", 4, "--out", tmp_path / "run"]
-    done = command("train.py", *flags, launcher=[*TORCHRUN[:-1], "29632"])
+    done = command("train.py", *flags, launcher=TORCHRUN)
     assert "game.py, line 11" in done.stderr and torch.load(tmp_path / "run/state.pt")["step"] == 2
 
 

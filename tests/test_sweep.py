@@ -120,7 +120,7 @@ def test_a_killed_sweep_goes_on(call, tmp_path):
 
 def test_the_evidence_plan_is_valid(tmp_path):
     tables = plan.lay_out(plan.read(ROOT / "experiments/evidence.toml"), tmp_path)
-    assert {"poker", "probe"} <= tables.keys() and len(tables["poker"]["MAGE"]) == 5
+    assert {"poker", "probe"} <= tables.keys() and len(tables["poker"]["MAGE"]) == 3
 
 
 def test_variants_that_meet_different_tests_get_no_difference(call, tmp_path):
