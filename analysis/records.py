@@ -48,7 +48,7 @@ class Record:
 
     @property
     def is_mix(self) -> bool:
-        return len(loading.parts(self.settings.game.env)) > 1
+        return loading.is_mix(self.settings.game.env)
 
     @property
     def reflects(self) -> bool:

@@ -149,7 +149,8 @@ def evaluations(variants: Variants) -> Iterator[str]:
     every = every_run(variants)
     alone = len(every) == 1
     for flags in sorted({flags for run in every for flags in run.evaluations if run.current(flags) or alone}):
-        steps = sorted({run.evaluations[flags]["step"] for run in every if run.current(flags) or alone})
+        shown = [run.evaluations[flags] for run in every if run.current(flags) or alone]
+        steps = sorted({report["step"] for report in shown})
         notes = [f"With {flags}." if flags else "", f"The weights are those of step {' or '.join(map(str, steps))}."]
         if alone:
             report = every[0].evaluations[flags]
@@ -158,7 +159,7 @@ def evaluations(variants: Variants) -> Iterator[str]:
         else:
             columns = {label: [parts(run.current(flags)) for run in seeds] for label, seeds in variants.items()}
             content = by_variant(columns, measure(every))
-        if "--env" not in flags and any(run.evaluations.get(flags, {}).get("held_out") for run in every):
+        if "--env" not in flags and any(report.get("held_out") for report in shown):
             notes += ["Those held out were never trained on."]
         notes += [
             "The best possible is for the last episode, had it trained on that row alone."

@@ -35,13 +35,17 @@ NEIGHBOURS: set[str] = set()  # modules that a game's file has imported from bes
 
 
 def is_file(env: str) -> bool:
-    return env.endswith(".py") and len(parts(env)) == 1
+    return env.endswith(".py") and not is_mix(env)
 
 
 def parts(env: str) -> list[str]:
     """The games that + joins. A file's path may have a + of its own."""
     ours = rf"(?:{'|'.join(built_in())}|(?:{'|'.join(BRIDGES)}):[^+]*)"
     return re.findall(rf"((?:{HELD_OUT})?(?:{ours}|.+?\.py|.+))(?:\+|$)", env) or [env]
+
+
+def is_mix(env: str) -> bool:
+    return len(parts(env)) > 1
 
 
 def games_in(env: str) -> list[str]:
@@ -143,7 +147,7 @@ def adopt(game: object) -> str:
 
 @cache
 def definitions(env: str) -> Names:
-    if len(parts(env)) > 1 or env.startswith(HELD_OUT):
+    if is_mix(env) or env.startswith(HELD_OUT):
         return mixed(env)
     if is_file(env):
         return run(Path(env))
@@ -201,7 +205,7 @@ def by_name(env: str, levels: Path | None = None, data: Path | None = None, vari
     for variant in variants:
         names = names | names.get("VARIANTS", {}).get(variant, {})
     game = build(names, is_users(env), timed=is_users(env) or env.partition(":")[0] in BRIDGES)
-    if len(parts(env)) > 1:
+    if is_mix(env):
         game.holds_out_deals = any(by_name(each).holds_out_deals for each in games_in(env))
     return game
 
