@@ -196,6 +196,8 @@ def reflect(turn: Turn, game: Game, log: Ids, prompter: Prompter, seed: int) -> 
         is_true = None if play.label == LESSON else bool(words) and chat.decode(words) in chat.decode(log)
         turns.append(turn._replace(prompt=prompt, reply=reply, choices=choices, quotes=is_true))
         lesson += words
+        # The next quote begins otherwise, or a greedy model would say its best one again.
+        choices = tuple(choice for choice in choices if choice[0] != reply.ids[0]) or choices
     return turns, lesson
 
 

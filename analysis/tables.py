@@ -99,12 +99,17 @@ def by_episode(rows: dict[str, Report], stops: bool) -> str:
     }
     if count > len(shown) and all("total" in part for part in rows.values()):
         columns["total"] = [cell(part["total"], part["total_ci"], "+.3f") for part in rows.values()]
-    if not stops and any("best" in part for part in rows.values()):
-        told = any("knowing" in part.get("yardsticks", ()) for part in rows.values())
-        columns["best if told the opponent" if told else "best possible"] = [
-            cell(part.get("best"), None, "+.3f") for part in rows.values()
-        ]
+    if heading := best_column(rows, stops):
+        columns[heading] = [cell(part.get("best"), None, "+.3f") for part in rows.values()]
     return table(["", *columns], zip(map(text, rows), *columns.values(), strict=True))
+
+
+def best_column(rows: dict[str, Report], stops: bool) -> str:
+    """The heading for each row's yardstick, if any has one."""
+    if stops or not any("best" in part for part in rows.values()):
+        return ""
+    told = any("knowing" in part.get("yardsticks", ()) for part in rows.values())
+    return "best if told the opponent" if told else "best possible"
 
 
 def by_variant(columns: dict[str, list[dict[str, Report]]], key: str) -> str:
@@ -161,10 +166,8 @@ def evaluations(variants: Variants) -> Iterator[str]:
             content = by_variant(columns, measure(every))
         if "--env" not in flags and any(report.get("held_out") for report in shown):
             notes += ["Those held out were never trained on."]
-        notes += [
-            "The best possible is for the last episode, had it trained on that row alone."
-            * ("best possible" in content)
-        ]
+        if alone and best_column(parts(report), bool(report.get("stop_at_success"))):
+            notes += ["The last column is for the last episode, had it trained on that row alone."]
         yield with_intervals(f"By {every[0].member_word}", notes, content)
 
 

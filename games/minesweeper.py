@@ -19,10 +19,11 @@ HELD_OUT = ("4-mines", "5-mines")
 deals = seeds
 
 DEFAULTS = {"groups": 4, "group_size": 4, "minibatch": 64, "lr": 4e-5, "frozen": 0.0, "eval_tasks": 96}
-TINY = {"memory": "history", "groups": 32, "minibatch": 400, "steps": 1000, "eval_tasks": 1024}
+TINY = {"memory": "history", "stop_at_success": True, "groups": 96, "group_size": 2, "minibatch": 600, "steps": 360}
 # Boards seldom meet again, so an anchor has no baseline; and a steep discount blames a loss on the click that hit.
-TINY |= {"estimator": "reinforce", "returns": "cumulative", "success_only": True, "gamma_step": 0.5}
-TINY |= {"lr": 1.5e-3, "explore": 0.02}
+TINY |= {"estimator": "reinforce", "returns": "cumulative", "success_only": True, "gamma_step": 0.3}
+TINY |= {"gamma_traj": 0.2, "optimizer": "muon", "lr": 2.5e-3, "lr_floor": 0.1, "explore": 0.01, "eval_tasks": 1024}
+TINY |= {"reflection_tokens": 4, "reflection_weight": 1.0}  # to the tiny model, a cell and its number are one token
 PAPER = {"length_cost": 0.0, "kl": 0.0}
 PAPER_RULES = (
     "Play Minesweeper on a 6x6 board with hidden mines. A covered cell is shown as ?, and an open one as the number of "

@@ -25,6 +25,10 @@ LONGEST_VIEW = 400  # characters of an information state
 LEAKY = ("repeated_leduc_poker",)  # between hands, its information state is the whole state
 SMALL_TREE = 30_000  # states, up to which CFR+ and the yardsticks are computed
 SHORT_GAME = 100  # moves, up to which the pool has MCTS
+# Always raising is so good a start that, with the usual exploration, the tiny model never looks at its card.
+LEDUC_TINY: dict[str, Any] = {"explore": 1.0, "episodes": 10, "memory_size": 9, "reflection_tokens": 8}
+LEDUC_TINY |= {"groups": 48, "minibatch": 1000, "gamma_step": 1.0, "steps": 450, "optimizer": "muon", "lr": 2.5e-3}
+LEDUC_TINY |= {"lr_floor": 0.1, "betas": (0.9, 0.99), "cache_tokens": 262144, "eval_tasks": 512}
 
 
 class Player(NamedTuple):
@@ -210,7 +214,7 @@ class Bridge:
 
 
 class Leduc(Bridge):
-    """Its log reads: `Queen: you check, he bets, you call. Board King: you bet, he calls. He shows Jack.`"""
+    """Its log reads: `Queen: you check, he bets, you call. Board king: you bet, he calls. He shows Jack.`"""
 
     RULES = (
         "Play Leduc poker against one opponent, with two each of Jack, Queen and King. Each antes 1 and gets a card. "
@@ -234,7 +238,7 @@ class Leduc(Bridge):
             closes = action == 0 or (action == 1 and not opens)
             return f"{'' if opens else ','} he {word}s{'' if closes else ','}"
         if dealt >= 2:
-            return f". Board {self.CARDS[action]}:"
+            return f". Board {self.CARDS[action].lower()}:"  # to the tiny model, another word than its own card
         return f" {self.CARDS[action]}:" if dealt == seat else ""
 
     def ending(self, state: State, seat: int) -> str:
@@ -282,6 +286,7 @@ def from_name(name: str) -> dict[str, Any]:
         "RULES": Leduc.RULES if is_leduc else f"Play {bridge.title}{' against one opponent' * (count == 2)}. {aim}",
         "play": bridge.play,
         "yardsticks": bridge.yardsticks,
+        "TINY": LEDUC_TINY if is_leduc else {},
         "SEATS": count,
         "DEALS": 2**30 if bridge.has_chance else 1,
         "DEFAULTS": {"groups": 32, "group_size": 4}

@@ -132,6 +132,7 @@ def load(source: str, game: Game, settings: Settings, training: bool = False, ad
     agent.prompter(game, settings.play)  # which refuses rules that do not fit
     if agent.folder:
         if training:
+            agent.model.freeze(settings.update.frozen)
             check_fit(agent.model, settings)
         agent = agent._replace(model=files.load(source, config, agent.model.vocab, device, dtype))
     if adapter and adapter.is_dir():

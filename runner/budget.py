@@ -18,12 +18,11 @@ def phases(net: Transformer, settings: Settings, processes: int) -> dict[str, Pa
     total, layers = (sum(p.numel() for p in part.parameters()) for part in (net, net.layers))
     shards = processes if settings.hardware.shard else 1
     held = total - layers + layers // shards
-    lower = int(settings.update.frozen * len(net.layers))
-    upper = list(net.layers[lower:].parameters())
+    upper = list(net.layers[net.frozen :].parameters())
     if settings.update.lora:
         trained, frozen = settings.update.lora * sum(sum(p.shape) for p in upper if p.ndim == 2), held
     else:
-        trained = sum(p.numel() for p in upper) // shards if lower else held
+        trained = sum(p.numel() for p in upper) // shards if net.frozen else held
         frozen = held - trained
     always = {
         "weights and optimiser": (12 * trained * settings.team.learners + size * frozen, smaller),
@@ -45,7 +44,7 @@ def phases(net: Transformer, settings: Settings, processes: int) -> dict[str, Pa
             "lower --cache-tokens",
         ),
     }
-    update |= generation if lower else {}  # the update reads the frozen layers' outputs from the sampler's cache
+    update |= generation if net.frozen else {}  # the update reads those layers' outputs from the sampler's cache
     return {"the update": always | update, "generation": always | generation}
 
 

@@ -185,7 +185,7 @@ def build(names: Names, users: bool, timed: bool = True) -> Game:
     """Code that is not ours may hang, so its turns are `timed`."""
     file = names["__file__"]
     game = Game(**{each.name: names[each.name] for each in fields(Game) if each.init and each.name in names})
-    game.holds_out_deals = callable(names.get("deals"))
+    game.holds_out_deals = names.get("holds_out_deals", callable(names.get("deals")))  # a mix says so itself
     for name in METHODS:
         if callable(names.get(name)):
             setattr(game, name, guarded_call(names[name], file) if users else names[name])
@@ -204,10 +204,7 @@ def by_name(env: str, levels: Path | None = None, data: Path | None = None, vari
                 names = names | (names[f"from_{flag}"](path) or {})
     for variant in variants:
         names = names | names.get("VARIANTS", {}).get(variant, {})
-    game = build(names, is_users(env), timed=is_users(env) or env.partition(":")[0] in BRIDGES)
-    if is_mix(env):
-        game.holds_out_deals = any(by_name(each).holds_out_deals for each in games_in(env))
-    return game
+    return build(names, is_users(env), timed=is_users(env) or env.partition(":")[0] in BRIDGES)
 
 
 def load(settings: Settings) -> Game:

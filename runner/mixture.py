@@ -72,5 +72,6 @@ def names(trained: dict[str, Game], held_out: dict[str, Game]) -> dict[str, Any]
         "OPPONENTS": {name: mixture.opponent(name) for name in pool},
         "WEIGHTS": weights,
         "HELD_OUT": whole_games or unseen,
+        "holds_out_deals": any(game.holds_out_deals for game in mixture.games.values()),
         "DEFAULTS": {"groups": 16 * len(trained), "group_size": 4, "eval_tasks": 512},
     } | {name: getattr(mixture, name) for name in ("opponent", "deals", "play", "yardsticks")}

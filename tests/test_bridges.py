@@ -44,7 +44,7 @@ def test_leduc_reads_as_english():
         first, second, end = play_out(game.play(game.opponent("random/1/1"), 0, deal, Luck(0)), ["bet", "check"])
         assert first.actions == ("check", "bet") and not first.view
         logs.add((f"{first.text} bet{second.text} check{end.text}", end.reward))
-    assert (" King: you bet, he calls. Board Jack: you check, he checks. He shows Queen.", 3) in logs
+    assert (" King: you bet, he calls. Board jack: you check, he checks. He shows Queen.", 3) in logs
     *_, end = play_out(game.play(game.opponent("random/2/1"), 1, 0, Luck(0)), ["fold"])
     assert (end.text, end.reward) == (".", -1)
 

@@ -74,6 +74,7 @@ def test_a_refusal_is_one_line(refused, flags, named):
 
 def test_a_mix_holds_out_deals_only_if_one_of_its_games_does():
     assert loading.by_name("poker+minesweeper").holds_out_deals and not loading.by_name("poker+probe").holds_out_deals
+    assert not loading.by_name(loading.adopt(loading.by_name("poker+probe"))).holds_out_deals
 
 
 def test_the_bandits_optimum_and_thompson_sampling_are_as_published():

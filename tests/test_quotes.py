@@ -57,6 +57,15 @@ def test_in_every_game_only_true_quotes_cross_episodes(tmp_path, env):
         assert f"\n1. I repeat:{lesson}\n2." in decode(meta.turns[-1].prompt)
 
 
+def test_the_quotes_of_one_reflection_differ_even_when_greedy():
+    agent, _, _ = tiny_agent(env="minesweeper", memory="reflections")
+    log = agent.prompter.chat.encode("".join(f" {row},{column}=1" for row in "123456" for column in "123456"))
+    play = rollout.reflect(rollout.Turn("reflection", 0, log), None, log, agent.prompter, 0)
+    [(turns, _)] = drive([play], Sampler(agent.model, Sampling(0), 100_000))
+    first, second, third = ({choice[0] for choice in turn.choices} for turn in turns)
+    assert first - second == {turns[0].reply.ids[0]} and second - third == {turns[1].reply.ids[0]}
+
+
 def test_under_either_deal_about_half_of_the_groups_replay_theirs():
     args = settings(deal="either")
     groups = population.draw_groups(POKER, args.tasks, args.play, random.Random(0))
