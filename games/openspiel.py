@@ -26,9 +26,10 @@ LEAKY = ("repeated_leduc_poker",)  # between hands, its information state is the
 SMALL_TREE = 30_000  # states, up to which CFR+ and the yardsticks are computed
 SHORT_GAME = 100  # moves, up to which the pool has MCTS
 # Always raising is so good a start that, with the usual exploration, the tiny model never looks at its card.
-LEDUC_TINY: dict[str, Any] = {"explore": 1.0, "episodes": 10, "memory_size": 9, "reflection_tokens": 8}
-LEDUC_TINY |= {"groups": 48, "minibatch": 1000, "gamma_step": 1.0, "steps": 450, "optimizer": "muon", "lr": 2.5e-3}
-LEDUC_TINY |= {"lr_floor": 0.1, "betas": (0.9, 0.99), "cache_tokens": 262144, "eval_tasks": 512}
+# And the gradient is mostly noise, so larger steps would bury the weights in it.
+LEDUC_TINY: dict[str, Any] = {"explore": 0.3, "explore_floor": 0.3, "optimizer": "muon", "lr": 5e-4, "lr_floor": 0.1}
+LEDUC_TINY |= {"episodes": 10, "memory_size": 9, "reflection_tokens": 8, "gamma_step": 1.0, "betas": (0.9, 0.99)}
+LEDUC_TINY |= {"groups": 48, "minibatch": 1000, "steps": 300, "cache_tokens": 262144, "eval_tasks": 512}
 
 
 class Player(NamedTuple):
