@@ -3,9 +3,12 @@
 import json
 import os
 import sys
+from pathlib import Path
 
 import pytest
 from conftest import ROOT, command
+
+from nanomage import train
 
 sys.path.append(str(ROOT / "benchmarks"))
 
@@ -95,3 +98,14 @@ def test_a_part_that_fails_does_not_lose_the_others(tmp_path, monkeypatch):
     crashed, hung, last = map(json.loads, (tmp_path / "out").read_text().splitlines())
     assert stop.value.code and "exit status 1" in crashed["failed"] and "stopped after" in hung["failed"]
     assert last["part"] == "paper" and "failed" not in last
+
+
+def test_leducs_exact_last_hand_agrees_with_sampling(call, capsys):
+    import leduc
+
+    flags = "--env openspiel:leduc_poker --model tiny --preset grpo --episodes 1 --steps 0 --eval-tasks 4096"
+    call(train, *flags.split(), "--out", "run")
+    low, high = json.loads(Path("run/eval.json").read_text())["reward_by_episode_ci"][0]
+    leduc.main("run", 32)
+    mean, error = capsys.readouterr().out.split(":")[1].split("+-")
+    assert low < float(mean) < high and float(error) == 0
