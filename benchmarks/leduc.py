@@ -8,7 +8,7 @@ import runpy
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from statistics import fmean, variance
+from statistics import fmean, pvariance
 from typing import Any
 
 runpy.run_path(str(Path(__file__).resolve().parent.parent / "__main__.py"))  # which makes this checkout the package
@@ -67,7 +67,7 @@ def main(run: str, tasks: int = 512) -> None:
         values = drive([last_hand(bridge, meta, trial.prompter, edit) for meta in metas], trial.policy)
         # Each opponent and seat counts the same, so only the spread within one is an error.
         strata = grouped(((meta.task.member.name, meta.task.seat), x) for meta, x in zip(metas, values, strict=True))
-        error = sum(variance(own) / len(own) for own in strata.values()) ** 0.5 / len(strata)
+        error = sum(pvariance(own) / len(own) for own in strata.values()) ** 0.5 / len(strata)
         print(f"{name}: {fmean(map(fmean, strata.values())):.3f} +- {Z * error:.3f}")
 
 

@@ -76,13 +76,15 @@ def shared_length(a: Ids, b: Ids) -> int:
 def subtrees(sequences: list[Ids], budget: int, extra: int = 0) -> list[slice]:
     """Cut sorted sequences into runs of at most `budget` nodes, each sequence taking `extra` more.
 
-    A sequence that is over the budget on its own gets a run to itself.
+    One that is over the budget on its own may have a quarter of the budget beside it. Or each turn
+    of a long episode would be a run, and compute the whole log again.
     """
     cuts, size = [0], 0
     for i, ids in enumerate(sequences):
         alone = len(ids) + extra
         added = alone - (shared_length(sequences[i - 1], ids) if i else 0)
-        if i and added and size + added > budget:
+        room = budget if alone <= budget else alone + budget // 4
+        if i and added and size + added > room:
             cuts.append(i)
             size, added = 0, alone
         size += added

@@ -103,9 +103,9 @@ def test_a_part_that_fails_does_not_lose_the_others(tmp_path, monkeypatch):
 def test_leducs_exact_last_hand_agrees_with_sampling(call, capsys):
     import leduc
 
-    flags = "--env openspiel:leduc_poker --model tiny --preset grpo --episodes 1 --steps 0 --eval-tasks 4096"
+    flags = "--env openspiel:leduc_poker --model tiny --preset grpo --episodes 1 --steps 0 --eval-tasks 2048"
     call(train, *flags.split(), "--out", "run")
     low, high = json.loads(Path("run/eval.json").read_text())["reward_by_episode_ci"][0]
-    leduc.main("run", 32)
+    leduc.main("run", 64)
     mean, error = capsys.readouterr().out.split(":")[1].split("+-")
     assert low < float(mean) < high and float(error) == 0

@@ -10,7 +10,7 @@ from test_generate import branching_prompts
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from nanomage import errors, loss
-from nanomage.engine import backward, files, muon
+from nanomage.engine import backward, files, muon, prefix
 from nanomage.engine.generate import Reply, Request, Sampler, Sampling
 from nanomage.rollout import Turn
 from nanomage.runner import agent as agents
@@ -267,3 +267,10 @@ def test_the_unaided_term_comes_late_and_grows_once_the_rest_has_settled():
     args = settings(steps=12, decay_steps=10, unaided=0.01)
     weights = [loss.schedule(step, args.update, args.terms)[1].unaided for step in range(12)]
     assert weights == [0] * 5 + [0.01] * 5 + [0.2] * 2
+
+
+def test_the_turns_of_an_episode_over_the_budget_share_a_pass():
+    log = tuple(range(400))
+    turns = sorted([*(log[:end] for end in range(50, 401, 50)), (*log[:350], -1, -1)])
+    assert prefix.subtrees(turns, 100) == [slice(0, len(turns))]
+    assert len(prefix.subtrees([(*log, *[branch] * 50) for branch in range(3)], 100)) == 3
