@@ -29,8 +29,8 @@ TYPES = {
 }
 IDLE = ("examine", "help", "inventory", "look")  # verbs that change nothing
 
-DEFAULTS: dict[str, Any] = {"groups": 4, "group_size": 4, "minibatch": 96, "lr": 4e-5, "frozen": 0.0}
-DEFAULTS |= {"explore": 0.05, "stop_at_success": True, "eval_tasks": 48, "token_budget": 2048}
+DEFAULTS: dict[str, Any] = {"groups": 4, "group_size": 4, "minibatch": 96, "lr": 1.5e-4, "steps": 32}
+DEFAULTS |= {"explore": 0.02, "reflection_weight": 0.1, "stop_at_success": True, "eval_tasks": 48, "token_budget": 2048}
 DEFAULTS |= {"returns": "cumulative", "gamma_traj": 0.2, "anchor": "across", "eval_temperature": 0.7}
 PAPER = {"groups": 8, "reply_tokens": 1024, "success_only": True, "reward_scale": 10.0, "length_cost": 0.0, "kl": 0.0}
 PAPER_RULES = (
