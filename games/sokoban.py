@@ -25,15 +25,9 @@ TURNS, SHORTEST, LONGEST = 7, 5, 21
 
 DEFAULTS: dict[str, Any] = {"groups": 2, "group_size": 4, "minibatch": 64, "lr": 4e-5, "frozen": 0.0}
 DEFAULTS |= {"stop_at_success": True, "eval_tasks": 32, "eval_temperature": 0.7}
-TINY = {"memory": "history", "groups": 32, "minibatch": 400, "steps": 1600, "eval_tasks": 1024}
-TINY |= {
-    "returns": "cumulative",
-    "gamma_traj": 0.2,
-    "gamma_step": 0.7,
-    "anchor": "across",
-    "lr": 1.5e-3,
-    "explore": 0.03,
-}
+TINY = {"memory": "history", "groups": 32, "minibatch": 600, "steps": 1000, "eval_tasks": 1024}
+TINY |= {"returns": "cumulative", "gamma_traj": 0.2, "gamma_step": 0.7, "anchor": "across"}
+TINY |= {"optimizer": "muon", "lr": 2e-3, "lr_floor": 0.1, "explore": 0.03}
 PAPER = {"opponents": ("2-box",), "steps": 300, "length_cost": 1.0, "kl": 0.0}
 
 Cell = complex  # row + column * 1j, so that a move is an addition

@@ -28,7 +28,7 @@ TURNS, KEPT, PER_PAGE, TITLE_WORDS = 12, 50, 10, 8
 DEFAULTS: dict[str, Any] = {"groups": 3, "group_size": 3, "minibatch": 48, "lr": 4e-5, "frozen": 0.0, "steps": 12}
 DEFAULTS |= {"stop_at_success": True, "eval_tasks": 32}
 DEFAULTS |= {"returns": "cumulative", "gamma_traj": 0.2, "gamma_step": 0.8, "anchor": "across", "explore": 0.05}
-DEFAULTS |= {"token_budget": 2048}
+DEFAULTS |= {"reflection_weight": 0.1, "token_budget": 2048}
 PAPER = {"groups": 8, "prompt_tokens": 8192, "reply_tokens": 1024, "success_only": True, "reward_scale": 10.0}
 PAPER |= {"length_cost": 0.0, "kl": 0.0}
 
