@@ -19,7 +19,7 @@ OPPONENTS = {  # the odds of each throw
 }
 HELD_OUT = ("mostly-rock", "mostly-paper", "mostly-scissors")  # for evaluation only
 
-TINY = {"steps": 100, "groups": 6, "group_size": 16}  # defaults under --model tiny
+TINY = {"steps": 45, "groups": 6, "group_size": 16, "optimizer": "muon"}  # defaults under --model tiny
 
 
 def play(opponent: tuple[int, ...], seat: int, deal: int, luck: Luck) -> Episode:
